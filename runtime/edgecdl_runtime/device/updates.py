@@ -1,0 +1,49 @@
+"""Install a bundle: verify it, run its probes, and only then switch, in one rename."""
+
+from pathlib import Path
+
+from edgecdl_runtime.classifier import Classifier
+from edgecdl_runtime.errors import FormatError
+from edgecdl_runtime.files import read_file, remove_partial_files, sole_writer, write_atomically
+from edgecdl_runtime.formats.bundle import SUFFIX, Bundle
+
+
+class Updates:
+    """The bundles in `bundles/`, named by release. The highest is the installed one."""
+
+    def __init__(self, state: Path, project_key: str) -> None:
+        self._state = state
+        self._folder = state / "bundles"
+        self._project_key = project_key
+
+    def release(self) -> int | None:
+        return max(self._releases(), default=None)
+
+    def installed(self) -> Bundle | None:
+        if (release := self.release()) is None:
+            return None
+        path = self._path(release)
+        return Bundle.from_bytes(path.read_bytes(), str(path), self._project_key)
+
+    def install(self, path: Path) -> Bundle:
+        data = read_file(path, f"a {SUFFIX} bundle")
+        bundle = Bundle.from_bytes(data, str(path), self._project_key)
+        release = bundle.manifest.release
+        with sole_writer(self._state):
+            if release < (current := self.release() or 0):
+                raise FormatError(
+                    f"{path} is release {release}, older than the installed {current}; to go "
+                    "back, run `edgecdl revert` on the host and export again"
+                )
+            Classifier(bundle)  # runs the probes
+            write_atomically(self._path(release), data)
+            remove_partial_files(self._folder)
+            for old in sorted(self._releases())[:-2]:  # the previous model stays
+                self._path(old).unlink()
+        return bundle
+
+    def _releases(self) -> list[int]:
+        return [int(path.stem) for path in self._folder.glob(f"*{SUFFIX}") if path.stem.isdecimal()]
+
+    def _path(self, release: int) -> Path:
+        return self._folder / f"{release}{SUFFIX}"

@@ -1,0 +1,66 @@
+"""The pack: one file, device to host, with what the buffer gathered.
+
+It is an archive signed by the device, then sealed to the project's public key. So only the host
+can read it; a stolen device cannot open even its own packs. Samples carry no predicted label.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nacl.exceptions import CryptoError
+from nacl.public import SealedBox
+from nacl.signing import SigningKey, VerifyKey
+
+from edgecdl_runtime.errors import FormatError
+from edgecdl_runtime.formats.archive import MANIFEST, read_archive, write_archive
+from edgecdl_runtime.formats.enrolment import DeviceName, Enrolment
+from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.records import Stored
+
+MAGIC = b"edgecdl pack\n"
+_SAMPLES = "samples/"
+
+
+class PackManifest(Stored):
+    """A pack is identified by device, installation and counter, never by time."""
+
+    device: DeviceName
+    installation: str
+    counter: int
+    statistics: Gmm | None  # of the frames that the device's current model has classified
+
+
+@dataclass(frozen=True)
+class Pack:
+    manifest: PackManifest
+    samples: list[bytes]  # encoded images, at the model's size
+
+    def to_bytes(self, enrolment: Enrolment) -> bytes:
+        members = {f"{_SAMPLES}{index}.jpg": data for index, data in enumerate(self.samples)}
+        members[MANIFEST] = self.manifest.to_json()
+        project = VerifyKey(bytes.fromhex(enrolment.project_key)).to_curve25519_public_key()
+        return MAGIC + SealedBox(project).encrypt(write_archive(members, enrolment.signing_key()))
+
+    @classmethod
+    def from_bytes(
+        cls, data: bytes, origin: str, key: SigningKey, device_key: Callable[[str], str | None]
+    ) -> "Pack":
+        """Open a pack with the project's `key`; `device_key` gives an enrolled device's own."""
+        if not data.startswith(MAGIC):
+            raise FormatError(f"{origin} is not a pack; make one with `edgecdl device pack`")
+        try:
+            opened = SealedBox(key.to_curve25519_private_key()).decrypt(data[len(MAGIC) :])
+        except CryptoError:
+            raise FormatError(
+                f"{origin} is damaged or was made for another project; copy it again, "
+                "or use the project that enrolled its device"
+            ) from None
+        archive = read_archive(opened, origin)
+        manifest = PackManifest.from_json(archive.member(MANIFEST), origin)
+        if device_key(manifest.device) != archive.signer:
+            raise FormatError(
+                f"{origin} is not signed by an enrolled device (it names {manifest.device}); "
+                "admit devices with `edgecdl enroll`"
+            )
+        samples = [data for name, data in archive.members.items() if name.startswith(_SAMPLES)]
+        return cls(manifest, samples)

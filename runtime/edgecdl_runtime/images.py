@@ -1,0 +1,86 @@
+"""The one way from a picture to model input, shared by training, export checks and devices.
+
+The whole frame is resized to a square. Nothing is cropped, since a fixed camera's subject is
+often at the edge. Normalisation happens inside the model.
+"""
+
+import io
+import os
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from edgecdl_runtime.errors import ImageError, InputError, first_line
+
+Pixels = NDArray[np.uint8]
+Picture = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
+Color = Literal["rgb", "bgr"]
+
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM")
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pnm"}
+)
+
+
+def prepare(picture: Picture, size: int, color: Color = "rgb") -> Pixels:
+    """Return `picture` upright, as uint8 RGB of shape (size, size, 3).
+
+    `color` is the channel order of an array; files and PIL images know their own.
+    """
+    if color not in ("rgb", "bgr"):
+        raise InputError(f"color is {color!r}; expected 'rgb' or 'bgr'")
+    if isinstance(picture, np.ndarray):
+        pixels = _resize(_from_array(picture), size)
+        return np.ascontiguousarray(pixels[..., ::-1]) if color == "bgr" else pixels
+    if not isinstance(picture, str | os.PathLike | bytes | Image.Image):
+        raise ImageError(
+            f"got a {type(picture).__name__}; expected a path, encoded bytes, a PIL image "
+            "or a NumPy array"
+        )
+    try:
+        if isinstance(picture, Image.Image):
+            return _resize(ImageOps.exif_transpose(picture), size)
+        file = io.BytesIO(picture) if isinstance(picture, bytes) else picture
+        with Image.open(file, formats=_FORMATS) as image:
+            image.draft(None, (size, size))  # JPEG decodes straight to 1/2, 1/4 or 1/8 scale
+            ImageOps.exif_transpose(image, in_place=True)
+            return _resize(image, size)
+    except UnidentifiedImageError:
+        raise ImageError(f"not an image in a known format ({', '.join(_FORMATS)})") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ImageError(f"cannot read the image: {first_line(error)}") from None
+
+
+def encode(pixels: Pixels) -> bytes:
+    """Compress prepared pixels for storage, with no metadata and full colour resolution."""
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=95, subsampling=0)
+    return file.getvalue()
+
+
+def _from_array(array: NDArray[Any]) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
+    if array.dtype != np.uint8 or not is_image or not array.size:
+        raise ImageError(
+            f"got a {array.dtype} array of shape {array.shape}; expected uint8 of shape "
+            "(height, width, 3) or (height, width)"
+        )
+    # A camera's fourth channel is padding, often zero, so it is not read as transparency.
+    return Image.fromarray(array[..., :3] if array.ndim == 3 else array)
+
+
+def _resize(image: Image.Image, size: int) -> Pixels:
+    if image.mode == "F":
+        raise ImageError("the image has floating-point pixels; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return np.array(image.resize((size, size), Image.Resampling.BILINEAR, reducing_gap=2.0))

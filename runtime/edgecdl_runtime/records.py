@@ -1,0 +1,75 @@
+"""The base of everything stored as JSON: frozen, typed, and refusing unknown keys."""
+
+import base64
+import io
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    field_validator,
+)
+
+from edgecdl_runtime.errors import FormatError
+
+_R = TypeVar("_R", bound="Record")
+
+
+def _encode(array: NDArray[Any]) -> str:
+    file = io.BytesIO()
+    np.save(file, array, allow_pickle=False)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _decode(value: object) -> NDArray[Any]:
+    if isinstance(value, str):
+        value = np.lib.format.read_array(io.BytesIO(base64.b64decode(value)), allow_pickle=False)
+    if not isinstance(value, np.ndarray):
+        raise ValueError("expected an array")
+    return value
+
+
+Array = Annotated[NDArray[Any], PlainValidator(_decode), PlainSerializer(_encode, when_used="json")]
+"""A NumPy array; in JSON, the base64 of its `.npy` form."""
+
+Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+"""A 32-byte key or hash, in hexadecimal."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    def to_json(self) -> bytes:
+        return self.model_dump_json(indent=1, by_alias=True).encode()
+
+    @classmethod
+    def from_json(cls: type[_R], data: str | bytes, origin: object) -> _R:
+        """Parse `data`; errors name `origin`."""
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            # A newer schema explains every other complaint, so it comes first.
+            problem = min(error.errors(), key=lambda problem: problem["loc"] != ("schema",))
+            where = "".join(f"{part}: " for part in problem["loc"])
+            cause = problem["msg"].removeprefix("Value error, ")
+            raise FormatError(f"{origin} cannot be read ({where}{cause})") from None
+
+
+class Stored(Record):
+    """The top level of a stored format, which carries its schema number."""
+
+    SCHEMA: ClassVar[int] = 1
+    schema_number: int = Field(default=1, alias="schema")
+
+    @field_validator("schema_number")
+    @classmethod
+    def _is_known(cls, number: int) -> int:
+        if number > cls.SCHEMA:
+            raise ValueError(f"{number} is newer than {cls.SCHEMA}; upgrade edgecdl")
+        return number

@@ -1,0 +1,42 @@
+"""Find the images under a path."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.images import SUFFIXES
+
+
+def find_images(path: Path) -> list[Path]:
+    """Return the file `path` itself, or the images at any depth of that folder, in name order."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist; check the path")
+    found = list(walk(path)) if path.is_dir() else [path]
+    if not found:
+        raise InputError(
+            f"{path} holds no images; expected files that end in {', '.join(sorted(SUFFIXES))}"
+        )
+    return found
+
+
+def visible(folder: Path) -> list[Path]:
+    """Return the folder's entries, less those that systems and archivers hide there."""
+    return sorted(
+        entry
+        for entry in folder.iterdir()
+        if not entry.name.startswith(".") and entry.name != "__MACOSX"
+    )
+
+
+def walk(
+    folder: Path, suffixes: frozenset[str] = SUFFIXES, parents: frozenset[Path] = frozenset()
+) -> Iterator[Path]:
+    """Yield the files under `folder`, following symbolic links but not round a loop."""
+    real = folder.resolve()
+    if real in parents:
+        return
+    for entry in visible(folder):
+        if entry.is_dir():
+            yield from walk(entry, suffixes, parents | {real})
+        elif entry.suffix.lower() in suffixes:
+            yield entry

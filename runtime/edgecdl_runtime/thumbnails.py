@@ -1,0 +1,24 @@
+"""Tell near-duplicates apart from different pictures, by small thumbnails.
+
+Two pictures are near-duplicates when no cell of their thumbnails differs by more than
+`TOLERANCE`. That survives sensor noise, re-encoding and a change of exposure, while a small
+object before a fixed camera changes its cell and so makes a different picture.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from edgecdl_runtime.images import Pixels
+
+SIDE = 16
+TOLERANCE = 10  # levels out of 255
+
+Thumbnail = NDArray[np.int16]
+
+
+def thumbnail(pixels: Pixels) -> Thumbnail:
+    """Return the colours of SIDE × SIDE cells, less the picture's brightness, as one vector."""
+    small = Image.fromarray(pixels).resize((SIDE, SIDE), Image.Resampling.BOX)
+    cells = np.asarray(small, np.int16).ravel()
+    return cells - np.int16(round(cells.mean()))
