@@ -1,0 +1,80 @@
+"""Write a model as one self-contained ONNX graph that JetPack 6.1 and later can load."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx
+import torch
+from torch import nn
+
+from edgecdl_runtime.errors import InputError, first_line
+from edgecdl_runtime.formats.card import METADATA_KEY, Card
+
+OPSET = 18
+IR_VERSION = 8
+
+
+def to_onnx(model: nn.Module, card: Card) -> bytes:
+    """Export `model`, which maps uint8 (N, S, S, 3) to logits and embeddings, for any N."""
+    example = torch.zeros(2, card.image_size, card.image_size, 3, dtype=torch.uint8)
+    try:
+        with _quiet():
+            program = torch.onnx.export(
+                model,
+                (example,),
+                input_names=["image"],
+                output_names=["logits", "embedding"],
+                dynamic_shapes=({0: "batch"},),
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise InputError(
+            f"this backbone cannot be written as ONNX ({first_line(error.__cause__ or error)}); "
+            "choose another"
+        ) from error
+    assert program is not None  # only the legacy exporter returns None
+    proto = program.model_proto
+    _strip_notes(proto.graph)
+    proto.ir_version = IR_VERSION
+    onnx.helper.set_model_props(proto, _metadata(card))
+    onnx.checker.check_model(proto)
+    return bytes(proto.SerializeToString())
+
+
+def _metadata(card: Card) -> dict[str, str]:
+    """The card, and the same facts under keys that other tools' users look for."""
+    return {
+        METADATA_KEY: card.to_json().decode(),
+        "task": "classify",
+        "names": json.dumps(card.classes, ensure_ascii=False),
+        "imgsz": json.dumps([card.image_size] * 2),
+        "resize": "whole frame, bilinear with antialiasing, no crop",
+        "Image.BitmapPixelFormat": "Rgb8",
+        "Image.ColorSpaceGamma": "SRGB",
+        "Image.NominalPixelRange": "NominalRange_0_255",
+    }
+
+
+def _strip_notes(graph: onnx.GraphProto) -> None:
+    """Drop the exporter's notes: they hold stack traces with local paths, and need IR 10."""
+    values = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for item in (graph, *graph.node, *values):
+        item.ClearField("metadata_props")
+        item.ClearField("doc_string")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter's warnings concern its own internals; the parity check judges its result."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
