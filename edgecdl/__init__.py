@@ -1,0 +1,19 @@
+"""The host side of edgecdl: learn, adapt, evaluate and export."""
+
+from typing import TYPE_CHECKING
+
+from edgecdl_runtime.errors import EdgecdlError
+
+if TYPE_CHECKING:
+    from edgecdl.project import Project
+
+__all__ = ["EdgecdlError", "Project"]
+
+
+def __getattr__(name: str) -> object:
+    """Load `Project` on first use: a device has the `edgecdl` command but no torch."""
+    if name != "Project":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from edgecdl.project import Project
+
+    return Project

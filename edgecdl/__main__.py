@@ -1,0 +1,3 @@
+from edgecdl.cli import main
+
+main(prog_name="edgecdl")

@@ -1,0 +1,70 @@
+"""Options and ways of printing that commands share."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from edgecdl_runtime import ImageError, Prediction
+
+if TYPE_CHECKING:
+    from edgecdl.project import Project
+
+PATH = click.Path(path_type=Path, readable=False)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+project_option = click.option(
+    "--project", type=PATH, default=".", help="The project's folder. Default: the current one."
+)
+output_option = click.option("-o", "--output", type=PATH, required=True, help="The file to write.")
+device_option = click.option("--device", help="cpu, cuda or cuda:N. Default: CUDA when present.")
+seed_option = click.option(
+    "--seed", type=click.IntRange(0, 2**63 - 1), default=0, help="Seeds the training. Default: 0."
+)
+
+
+def open_project(folder: Path) -> "Project":
+    from edgecdl.project import Project  # loads torch, which a device lacks
+
+    return Project(folder)
+
+
+def show(as_json: bool, result: object, text: str) -> None:
+    click.echo(json.dumps(result, default=str) if as_json else text)
+
+
+def percent(share: float | None) -> str:
+    return "unverified" if share is None else f"{share:.1%}"
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    )
+
+
+def print_predictions(
+    predict: Callable[[Path], Prediction], paths: Iterable[Path], as_json: bool
+) -> None:
+    """Print a line for each image. Unreadable ones do not stop the rest, but fail the command."""
+    failures = 0
+    for path in paths:
+        shown = click.format_filename(path)
+        try:
+            prediction = predict(path)
+        except ImageError as error:
+            failures += 1
+            show(as_json, {"path": str(path), "error": str(error)}, f"{shown}\terror: {error}")
+            continue
+        label, confidence, unknown = prediction.label, prediction.confidence, prediction.unknown
+        show(
+            as_json,
+            {"path": str(path), "label": label, "confidence": confidence, "unknown": unknown},
+            f"{shown}\t{label}\t{confidence:.3f}" + "\tunknown" * unknown,
+        )
+    if failures:
+        raise ImageError(f"{failures} of the images could not be read; see the lines with `error`")

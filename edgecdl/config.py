@@ -1,0 +1,122 @@
+"""`edgecdl.toml`: every setting, its default and its limits."""
+
+import difflib
+from pathlib import Path
+from typing import Any, Literal
+
+import tomlkit
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from tomlkit.exceptions import TOMLKitError
+
+from edgecdl_runtime.errors import InputError
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Training(Section):
+    precision: Literal["auto", "fp32"] = Field(
+        "auto", description="auto: mixed precision where the hardware is faster with it"
+    )
+    optimiser: Literal["adamw", "sgd"] = Field("adamw", description="adamw, or sgd with momentum")
+    weight_decay: float = Field(5e-4, ge=0, description="of every trained weight")
+    batch_norm_boost: float = Field(
+        6.0, gt=0, description="multiplies backbone rates when the backbone has BatchNorm"
+    )
+    min_crop: float = Field(0.6, gt=0, le=1, description="least area kept by a random crop")
+    flip: bool = Field(False, description="mirror at random; wrong for text, digits and arrows")
+
+
+class Learn(Section):
+    method: str = Field("duct", description="method of a labelled round")
+    epochs: int = Field(8, ge=1, description="passes over the round's images")
+    batch_size: int = Field(32, ge=1, description="images per step")
+    rate: float = Field(1e-4, gt=0, description="peak learning rate of the backbone")
+    head_rate: float = Field(2e-3, gt=0, description="peak learning rate of the head")
+
+
+class Adapt(Section):
+    method: str = Field("ldaucid", description="method of an unlabelled round")
+    epochs: int = Field(8, ge=1, description="passes over the round's images")
+    batch_size: int = Field(64, ge=2, description="images per step; half as many are replayed")
+    rate: float = Field(3.5e-5, gt=0, description="peak learning rate of the backbone")
+    head_rate: float = Field(2e-4, gt=0, description="peak learning rate of the head")
+
+
+class Duct(Section):
+    merge: float = Field(0.5, ge=0, le=1, description="α_φ: share of a task vector that is merged")
+    similarity: bool = Field(True, description="weight each task vector by its similarity")
+    head_epochs: int = Field(5, ge=0, description="passes that retrain the new head block")
+    transport: float = Field(0.5, ge=0, le=1, description="α_W: share of old rows transported")
+    entropy: float = Field(0.05, gt=0, description="Sinkhorn regularisation, for costs up to 1")
+
+
+class Ldaucid(Section):
+    confidence: float = Field(0.9, ge=0, lt=1, description="τ: least confidence of a GMM draw")
+    alignment: float = Field(1.0, ge=0, description="λ: weight of the Wasserstein terms")
+    projections: int = Field(128, ge=1, description="slices of the Wasserstein distance")
+
+
+class Memory(Section):
+    replay_per_class: int = Field(10, ge=0, description="replay images per class and domain")
+    guard_share: float = Field(0.15, ge=0, le=0.5, description="share of labelled images held out")
+    guard_per_class: int = Field(30, ge=0, description="most guard images per class and domain")
+
+
+class Config(Section):
+    exchange: str = Field("exchange", description="folder or URL where bundles and packs are left")
+    training: Training = Training()
+    learn: Learn = Learn()
+    adapt: Adapt = Adapt()
+    duct: Duct = Duct()
+    ldaucid: Ldaucid = Ldaucid()
+    memory: Memory = Memory()
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        try:
+            values = tomlkit.parse(path.read_text(encoding="utf-8-sig")).unwrap()
+        except (TOMLKitError, UnicodeDecodeError) as error:
+            raise InputError(f"{path} is not valid UTF-8 TOML ({error}); correct it") from None
+        return _validate(values, f"{path}: ")
+
+    def override(self, **sections: dict[str, Any]) -> "Config":
+        """Return a copy with the given keys replaced; None leaves a key as it is."""
+        values = self.model_dump()
+        for name, changes in sections.items():
+            given = {key: value for key, value in changes.items() if value is not None}
+            values[name] = values.get(name, {}) | given
+        return _validate(values, "")
+
+    def to_toml(self) -> str:
+        document = tomlkit.document()
+        _describe(self, document)
+        return document.as_string()
+
+
+def _describe(section: Section, table: Any) -> None:
+    for key, field in type(section).model_fields.items():
+        value = getattr(section, key)
+        if isinstance(value, Section):
+            table[key] = tomlkit.table()
+            _describe(value, table[key])
+        else:
+            table[key] = tomlkit.item(value).comment(str(field.description))
+
+
+def _validate(values: dict[str, Any], origin: str) -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] != "extra_forbidden":
+        raise InputError(f"{origin}{key} is {problem['input']!r}; {problem['msg'].lower()}")
+    known = list(Config.model_fields)
+    for name, section in Config():
+        if isinstance(section, Section):
+            known += [f"{name}.{field}" for field in type(section).model_fields]
+    close = difflib.get_close_matches(key, known, n=1)
+    remedy = f"did you mean {close[0]}?" if close else "remove it"
+    raise InputError(f"{origin}unknown key {key}; {remedy}")

@@ -1,0 +1,1 @@
+"""Data sets, and the replay and guard sets drawn from them."""

@@ -1,0 +1,71 @@
+"""Decode each picture once, into a nameless temporary file that is mapped into memory."""
+
+import logging
+import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from edgecdl.data.sets import Images, fingerprint
+from edgecdl_runtime.errors import ImageError, InputError
+from edgecdl_runtime.images import Picture, prepare
+
+_log = logging.getLogger(__name__)
+_CHUNK = 256  # pictures in memory at a time
+
+
+@dataclass(frozen=True)
+class Decoded:
+    images: Images  # its rows follow the pictures' order
+    positions: list[int]  # for each image, its place among the pictures given
+    unreadable: list[str]
+
+
+def decode(pictures: Iterable[tuple[str, Picture]], size: int, scratch: Path | None) -> Decoded:
+    """Prepare (name, picture) pairs. Those that cannot be read are logged, listed and left out."""
+
+    def attempt(named: tuple[str, Picture]) -> bytes | str:
+        try:
+            return prepare(named[1], size).tobytes()
+        except ImageError as error:
+            return f"{named[0]}: {error}"
+
+    prints: list[int] = []
+    positions: list[int] = []
+    unreadable: list[str] = []
+    remaining = iter(tqdm(pictures, "decoding", unit="image", leave=False, disable=None))
+    with (
+        tempfile.TemporaryFile(dir=scratch) as file,
+        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+    ):
+        while chunk := list(islice(remaining, _CHUNK)):
+            for result in pool.map(attempt, chunk):
+                if isinstance(result, str):
+                    unreadable.append(result)
+                    continue
+                positions.append(len(prints) + len(unreadable))
+                prints.append(fingerprint(result))
+                file.write(result)
+        if not prints:
+            cause = unreadable[0] if unreadable else "the packs are empty"
+            raise InputError(f"there is no readable image ({cause}); check the files")
+        file.flush()
+        store = np.memmap(file, np.uint8, "r+", shape=(len(prints), size, size, 3))
+    for problem in unreadable:
+        _log.warning("skipped %s", problem)
+    images = Images(torch.from_numpy(store), torch.arange(len(prints)), torch.tensor(prints))
+    return Decoded(images, positions, unreadable)
+
+
+def distinct(images: Images) -> torch.Tensor:
+    """Return indices that drop exact copies and order the rest by content.
+
+    That order owes nothing to file names or folders, so it can carry no label.
+    """
+    return torch.from_numpy(np.unique(images.fingerprints.numpy(), return_index=True)[1])

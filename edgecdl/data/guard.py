@@ -1,0 +1,60 @@
+"""Hold labelled images out of training, for the guard set.
+
+Invariants: a guard image was never trained on with its label; neither it, its near-duplicates
+nor the rest of its group is trained on afterwards; and a class keeps half its images to train on.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from edgecdl.config import Memory
+from edgecdl.data.duplicates import Lookalikes
+from edgecdl.data.sets import Labelled, rank_within_class
+
+NO_GROUP = -1
+_TRIES_PER_IMAGE = 5  # candidates tried for each wanted guard image, before a class goes short
+
+
+@dataclass(frozen=True)
+class Split:
+    """Masks over a round's images. Some may be in neither part."""
+
+    train: Tensor
+    guard: Tensor
+
+
+def split_guard(
+    data: Labelled, groups: Tensor, trained: Tensor, held: Tensor, config: Memory
+) -> Split:
+    """Choose guard images from `data`, going through it in order.
+
+    `groups` (N,) numbers each image's group, `trained` (N,) marks those that an earlier round
+    learnt from, and `held` (C,) counts the guard images that the domain has already.
+    """
+    counts = data.labels.bincount(minlength=len(held))
+    room = (config.guard_per_class - held).clamp(min=0)
+    wanted = (config.guard_share * counts).round().long().minimum(room)
+    tries = _TRIES_PER_IMAGE * wanted
+    guard, out = torch.zeros(2, len(data), dtype=torch.bool)
+    lookalikes = Lookalikes(data.images)
+    for index, label in enumerate(data.labels.tolist()):
+        if wanted[label] <= 0 or tries[label] <= 0 or out[index] or trained[index]:
+            continue
+        tries[label] -= 1
+        members = groups == groups[index]
+        if groups[index] == NO_GROUP:
+            members = torch.arange(len(data)) == index
+        members &= ~out
+        chosen = members.clone()
+        labels = data.labels[members]
+        chosen[members] = rank_within_class(labels, torch.zeros(len(labels))) < room[labels]
+        related = members | lookalikes.of(data.images[chosen])
+        lost = data.labels[out | related].bincount(minlength=len(held))
+        if trained[related].any() or (2 * lost > counts).any():
+            continue
+        guard, out = guard | chosen, out | related
+        taken = data.labels[chosen].bincount(minlength=len(held))
+        wanted, room = wanted - taken, room - taken
+    return Split(train=~out, guard=guard)

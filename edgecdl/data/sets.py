@@ -1,0 +1,76 @@
+"""Sets of prepared images. They know no paths, so methods cannot learn anything from a name."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def fingerprint(pixels: bytes) -> int:
+    """Return a hash of an image's prepared pixels, from 0 up to 2**63."""
+    return int.from_bytes(hashlib.sha256(pixels).digest()[:8], "big") >> 1
+
+
+@dataclass(frozen=True)
+class Images:
+    """A selection of rows from a store of pixels, which may be a file mapped into memory."""
+
+    store: Tensor  # (M, S, S, 3) uint8
+    rows: Tensor  # (N,) indices into the store
+    fingerprints: Tensor  # (N,)
+
+    @classmethod
+    def of(cls, pixels: Tensor) -> "Images":
+        prints = [fingerprint(image.numpy().tobytes()) for image in pixels]
+        return cls(pixels, torch.arange(len(pixels)), torch.tensor(prints, dtype=torch.long))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, selection: Tensor | slice) -> "Images":
+        return Images(self.store, self.rows[selection], self.fingerprints[selection])
+
+    def pixels(self) -> Tensor:
+        """Copy the selected images into memory."""
+        return self.store[self.rows]
+
+    def among(self, other: "Images") -> Tensor:
+        """Return which of these images are also in `other`."""
+        return torch.isin(self.fingerprints, other.fingerprints)
+
+
+@dataclass(frozen=True)
+class Labelled:
+    images: Images
+    labels: Tensor  # (N,) indices into the model's classes
+
+    @classmethod
+    def empty(cls, size: int) -> "Labelled":
+        pixels = torch.empty(0, size, size, 3, dtype=torch.uint8)
+        return cls(Images.of(pixels), torch.empty(0, dtype=torch.long))
+
+    @classmethod
+    def join(cls, sets: Sequence["Labelled"]) -> "Labelled":
+        """Copy small sets into one."""
+        pixels = torch.cat([part.images.pixels() for part in sets])
+        prints = torch.cat([part.images.fingerprints for part in sets])
+        images = Images(pixels, torch.arange(len(pixels)), prints)
+        return cls(images, torch.cat([part.labels for part in sets]))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, selection: Tensor | slice) -> "Labelled":
+        return Labelled(self.images[selection], self.labels[selection])
+
+
+def rank_within_class(labels: Tensor, scores: Tensor) -> Tensor:
+    """Return each item's place in its class, 0 for the lowest score; ties go to the earlier."""
+    order = scores.argsort(stable=True)
+    order = order[labels[order].argsort(stable=True)]
+    counts = labels.bincount()
+    ranks = torch.empty_like(labels)
+    ranks[order] = torch.arange(len(labels)) - (counts.cumsum(0) - counts)[labels[order]]
+    return ranks

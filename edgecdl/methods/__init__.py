@@ -1,0 +1,9 @@
+"""The methods, by name. Each is a function of tensors and a config that updates the model."""
+
+from collections.abc import Callable
+
+from edgecdl.methods import duct, ldaucid
+from edgecdl.methods.jobs import AdaptJob, LearnJob
+
+LEARN: dict[str, Callable[[LearnJob], None]] = {"duct": duct.learn}
+ADAPT: dict[str, Callable[[AdaptJob], None]] = {"ldaucid": ldaucid.adapt}

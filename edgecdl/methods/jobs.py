@@ -1,0 +1,41 @@
+"""What a method is given. It updates the model in place, and never sees the guard set."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from edgecdl.backbone import Weights
+from edgecdl.config import Config
+from edgecdl.data.sets import Images, Labelled
+from edgecdl.model import Model
+from edgecdl_runtime.gmm import Gmm
+
+
+@dataclass(frozen=True)
+class Expert:
+    """What Duct keeps of a labelled domain, on the CPU."""
+
+    task_vector: Weights  # as merged: α_φ · Sim · (φ_t − φ₀)
+    labels: Tensor  # (L,) the domain's classes, ascending
+    centres: Tensor  # (L, D) their mean embeddings under φ₀
+    images: int  # how many images it has learnt from
+
+
+@dataclass(frozen=True)
+class LearnJob:
+    model: Model
+    domain: str
+    data: Labelled
+    replay: Labelled
+    pretrained: Weights
+    experts: dict[str, Expert]  # by domain; updated in place
+    config: Config
+
+
+@dataclass(frozen=True)
+class AdaptJob:
+    model: Model
+    images: Images
+    replay: Labelled
+    gmm: Gmm
+    config: Config

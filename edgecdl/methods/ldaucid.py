@@ -1,0 +1,106 @@
+"""LDAuCID: adaptation to a consolidated internal distribution (Rostami, NeurIPS 2021).
+
+With φ the backbone, h the head, X_t the unlabelled images, (X_b, Y_b) the replay set and
+(Z_p, Y_p) a pseudo-data set drawn from the GMM, a round minimises Eq. 4:
+
+    CE(h(Z_p), Y_p) + CE(h(φ(X_b)), Y_b) + λ D(φ(X_t), Z_p) + λ D(φ(X_b), Z_p)
+
+D is the sliced Wasserstein distance. The rest of Algorithm 1, the GMM update and the choice of
+replay images, follows every round of any method and is in `consolidation`.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, normalize
+
+from edgecdl.config import Ldaucid
+from edgecdl.methods.jobs import AdaptJob
+from edgecdl.methods.training import Trainer, batches, steps_per_epoch
+from edgecdl.model import Head
+from edgecdl_runtime.errors import NumericalError
+from edgecdl_runtime.gmm import Gmm
+
+_DRAWS_PER_CLASS = 500
+
+
+def adapt(job: AdaptJob) -> None:
+    model, config = job.model, job.config.adapt
+    trainer = Trainer(model, job.config.training)
+    pseudo = PseudoData(job.gmm, model.head, job.config.ldaucid.confidence)
+    order = batches(len(job.images), config.batch_size)
+    replay_order = batches(len(job.replay), config.batch_size // 2)
+
+    def loss_at(_: int) -> Tensor:
+        images, replay = job.images[next(order)], job.replay[next(replay_order)]
+        views = [trainer.view(part) for part in (images, replay.images) if len(part)]
+        target, replayed = trainer.embed(torch.cat(views)).split([len(images), len(replay)])
+        labels = replay.labels.to(model.device)
+        return sum_terms(model.head, pseudo, target, replayed, labels, job.config.ldaucid)
+
+    groups = [trainer.backbone_group(config.rate), ([model.head.rows], config.head_rate)]
+    steps = config.epochs * steps_per_epoch(len(job.images), config.batch_size)
+    trainer.minimise("adapting", loss_at, groups, steps)
+
+
+class PseudoData:
+    """Draws from the GMM that the head classifies with confidence above τ (Algorithm 1, line 13).
+
+    Draws are put on the unit sphere, where embeddings live, and labelled by the head. Batches
+    hold every class equally often: weights from the model's own predictions lock in its bias.
+    """
+
+    def __init__(self, gmm: Gmm, head: Head, confidence: float) -> None:
+        fitted = gmm.counts > 0
+        means = torch.tensor(gmm.means[fitted]).to(head.rows)
+        deviations = torch.tensor(gmm.smoothed_variances()[fitted]).to(head.rows).sqrt()
+        noise = torch.randn(_DRAWS_PER_CLASS, *means.shape).to(means)
+        draws = normalize(means + deviations * noise, dim=-1)
+        with torch.no_grad():
+            best = [head(part).softmax(1).max(1) for part in draws]
+        kept = torch.stack([part.values for part in best]) > confidence
+        if not kept.any():
+            raise NumericalError(
+                f"no draw from the GMM reaches confidence {confidence}; learn from more labelled "
+                "images or for more epochs, or lower ldaucid.confidence"
+            )
+        self.embeddings = draws[kept]
+        self.labels = torch.stack([part.indices for part in best])[kept]
+        self._members = [(self.labels == label).nonzero()[:, 0] for label in self.labels.unique()]
+
+    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+        """Return `count` embeddings and their labels, spread evenly over the classes."""
+        classes = torch.randperm(len(self._members))[torch.arange(count) % len(self._members)]
+        pools = [self._members[index] for index in classes.tolist()]
+        chosen = torch.stack([pool[torch.randint(len(pool), ())] for pool in pools])
+        return self.embeddings[chosen], self.labels[chosen]
+
+
+def sum_terms(
+    head: Head,
+    pseudo: PseudoData,
+    target: Tensor,
+    replayed: Tensor,
+    replay_labels: Tensor,
+    config: Ldaucid,
+) -> Tensor:
+    """Eq. 4, for one batch of target embeddings and one, possibly empty, of replayed ones."""
+    directions = normalize(torch.randn(target.shape[1], config.projections), dim=0).to(target)
+    draws, labels = pseudo.sample(len(target))
+    loss = cross_entropy(head(draws), labels)
+    loss = loss + config.alignment * sliced_wasserstein(target, draws, directions)
+    if len(replayed):
+        draws, _ = pseudo.sample(len(replayed))
+        loss = loss + cross_entropy(head(replayed), replay_labels)
+        loss = loss + config.alignment * sliced_wasserstein(replayed, draws, directions)
+    return loss
+
+
+def sliced_wasserstein(first: Tensor, second: Tensor, directions: Tensor) -> Tensor:
+    """Return D · SW₂² between two sets of N points (N, D), along unit `directions` (D, P).
+
+    In one dimension the best transport pairs points in sorted order. A random direction keeps
+    1/D of a squared distance, so the factor D makes λ mean the same for every backbone. POT's
+    function takes the square root, whose gradient is not finite at zero.
+    """
+    gaps = (first @ directions).sort(0).values - (second @ directions).sort(0).values
+    return first.shape[1] * gaps.square().mean()

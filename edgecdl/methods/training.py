@@ -1,0 +1,145 @@
+"""The one training loop, and the passes through the backbone that every method makes."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from edgecdl.config import Training
+from edgecdl.data.sets import Images
+from edgecdl.methods.augment import crop
+from edgecdl.model import Model
+from edgecdl_runtime.errors import InputError, NumericalError
+
+_EMBED_BATCH = 64
+_WARM_UP = 0.1  # share of the steps over which the rate rises
+_MAX_GRADIENT_NORM = 5.0
+
+
+def choose_device(name: str | None) -> torch.device:
+    """Return the device asked for, never another; by default CUDA when present, else the CPU."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if not re.fullmatch(r"cpu|cuda(:\d)?", name):
+        raise InputError(f"the device {name!r} is unknown; use cpu, cuda or cuda:N")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"{name} is not available: torch sees {torch.cuda.device_count()} GPUs; "
+            "check the driver, or use --device cpu"
+        )
+    return device
+
+
+def batches(count: int, batch_size: int) -> Iterator[Tensor]:
+    """Yield batches of indices without end: each pass covers all items, in nearly equal batches."""
+    while True:
+        yield from torch.randperm(count).tensor_split(steps_per_epoch(count, batch_size))
+
+
+def steps_per_epoch(count: int, batch_size: int) -> int:
+    return max(1, math.ceil(count / batch_size))
+
+
+@torch.no_grad()
+def embed_all(model: Model, images: Images, *, mixed: bool = False) -> Tensor:
+    """Return the images' embeddings (N, D), on the model's device."""
+    embeddings = torch.empty(len(images), model.spec.width, device=model.device)
+    starts = range(0, len(images), _EMBED_BATCH)
+    for start in tqdm(starts, "embedding", unit="batch", leave=False, disable=None):
+        part = slice(start, start + _EMBED_BATCH)
+        with _autocast(model.device, mixed):
+            embeddings[part] = model.embed(images[part].pixels().to(model.device))
+    if not embeddings.isfinite().all():
+        raise NumericalError("the model's output is not finite; lower the learning rate")
+    return embeddings
+
+
+@torch.no_grad()
+def classify(model: Model, images: Images) -> Tensor:
+    """Return each image's predicted class (N,), on the CPU, computed in FP32 as when deployed."""
+    parts = embed_all(model, images).split(_EMBED_BATCH)
+    return torch.cat([model.head(part).argmax(1).cpu() for part in parts])
+
+
+@dataclass(frozen=True)
+class Trainer:
+    model: Model
+    config: Training
+
+    def __post_init__(self) -> None:
+        # On a CPU, the backward pass of fused attention takes longer than all the rest together.
+        if self.model.device.type == "cpu":
+            for module in self.model.modules():
+                if hasattr(module, "fused_attn"):
+                    vars(module)["fused_attn"] = False
+
+    @property
+    def mixed(self) -> bool:
+        """Whether bfloat16 is allowed and native; where it is emulated, it is slower."""
+        if self.config.precision == "fp32":
+            return False
+        if self.model.device.type == "cuda":
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cpu._is_avx512_bf16_supported())
+
+    def view(self, images: Images) -> Tensor:
+        """Return a random crop of each image, on the model's device."""
+        return crop(images.pixels().to(self.model.device), self.config)
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        """Embed with gradients. Only the backbone runs in mixed precision; losses stay in FP32."""
+        with _autocast(self.model.device, self.mixed):
+            return self.model.embed(pixels)
+
+    def embed_all(self, images: Images) -> Tensor:
+        return embed_all(self.model, images, mixed=self.mixed)
+
+    def backbone_group(self, rate: float) -> tuple[list[nn.Parameter], float]:
+        backbone = self.model.backbone
+        if any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules()):
+            rate *= self.config.batch_norm_boost
+        return list(backbone.parameters()), rate
+
+    def minimise(
+        self,
+        title: str,
+        loss_at: Callable[[int], Tensor],
+        groups: Sequence[tuple[Sequence[nn.Parameter], float]],
+        steps: int,
+    ) -> None:
+        """Descend `loss_at(step)` for each (parameters, peak rate), with warm-up, cosine decay."""
+        optimiser = self._optimiser(groups)
+        parameters = [parameter for group, _ in groups for parameter in group]
+        progress = tqdm(range(steps), title, unit="step", leave=False, disable=None)
+        for step in progress:
+            warmth = min(1, (step + 1) / (_WARM_UP * steps))
+            for group, (_, rate) in zip(optimiser.param_groups, groups, strict=True):
+                group["lr"] = rate * warmth * (1 + math.cos(math.pi * step / steps)) / 2
+            loss = loss_at(step)
+            loss.backward()
+            norm = nn.utils.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM, foreach=True)
+            if not (loss + norm).isfinite():
+                raise NumericalError(
+                    f"the loss or its gradient is not finite at step {step + 1} of {title}; "
+                    "lower the learning rate in edgecdl.toml"
+                )
+            optimiser.step()
+            optimiser.zero_grad()
+            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+        self.model.zero_grad()
+
+    def _optimiser(
+        self, groups: Sequence[tuple[Sequence[nn.Parameter], float]]
+    ) -> torch.optim.Optimizer:
+        listed = [{"params": list(parameters), "lr": rate} for parameters, rate in groups]
+        if self.config.optimiser == "sgd":
+            return torch.optim.SGD(listed, momentum=0.9, weight_decay=self.config.weight_decay)
+        return torch.optim.AdamW(listed, weight_decay=self.config.weight_decay, fused=True)
+
+
+def _autocast(device: torch.device, enabled: bool) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)

@@ -1,0 +1,260 @@
+"""A project: `edgecdl.toml` and its store. Each round loads, trains and commits."""
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Literal
+
+from edgecdl import methods, rounds
+from edgecdl.backbone import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, fetch
+from edgecdl.config import Config
+from edgecdl.data.decoding import distinct
+from edgecdl.data.sets import Labelled
+from edgecdl.evaluation import Evaluation, score
+from edgecdl.history import Round, Version
+from edgecdl.inputs import read_entries, read_labelled, read_unlabelled
+from edgecdl.methods.training import choose_device, classify
+from edgecdl.registry import Registry
+from edgecdl.state import State
+from edgecdl.versions import Versions
+from edgecdl_export import Parity, build_bundle, build_graph
+from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.files import check_output, sole_writer, write_atomically
+from edgecdl_runtime.formats import bundle
+from edgecdl_runtime.formats.card import Card
+from edgecdl_runtime.images import Pixels
+
+PathLike = str | os.PathLike[str]
+
+_CONFIG_FILE = "edgecdl.toml"
+_STORE = "store"
+_PARITY_IMAGES = 256
+
+
+@dataclass(frozen=True)
+class Export:
+    path: Path
+    version: int
+    release: int | None  # of a bundle
+    parity: Parity
+
+
+class Project:
+    """An existing project folder; `Project.init` makes a new one."""
+
+    def __init__(self, folder: PathLike = ".") -> None:
+        self.folder = Path(folder)
+        if not (self.folder / _CONFIG_FILE).is_file():
+            raise InputError(
+                f"{self.folder} has no {_CONFIG_FILE}; run `edgecdl init`, or name the project's "
+                "folder with --project"
+            )
+        self.config = Config.read(self.folder / _CONFIG_FILE)
+        self._store = self.folder / _STORE
+        self.versions = Versions(self._store)
+        self._registry = Registry(self._store)
+
+    @classmethod
+    def init(
+        cls,
+        folder: PathLike,
+        backbone: str = DEFAULT_BACKBONE,
+        image_size: int = DEFAULT_IMAGE_SIZE,
+        weights: PathLike | None = None,
+        exchange: str | None = None,
+    ) -> "Project":
+        """Make a project. It keeps the pretrained weights, so it needs no network afterwards."""
+        folder = Path(folder)
+        for name in (_CONFIG_FILE, _STORE):
+            if (folder / name).exists():
+                raise InputError(f"{folder / name} exists already; choose another folder")
+        config = Config(exchange=_absolute(exchange, Path.cwd())) if exchange else Config()
+        spec, pretrained = fetch(backbone, image_size, Path(weights) if weights else None)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".init-", dir=folder) as scratch:
+            staged = Path(scratch) / _STORE
+            staged.mkdir(mode=0o700)  # it will hold the key, and some of the user's images
+            write_atomically(staged / ".gitignore", b"*\n")
+            Versions.create(staged, spec, pretrained)
+            Registry(staged).create_key()
+            staged.rename(folder / _STORE)
+        write_atomically(folder / _CONFIG_FILE, config.to_toml().encode())
+        return cls(folder)
+
+    def learn(
+        self,
+        data: PathLike,
+        domain: str,
+        *,
+        method: str | None = None,
+        epochs: int | None = None,
+        device: str | None = None,
+        seed: int = 0,
+    ) -> Version:
+        """Run a labelled round on class folders or a CSV file, and make the result current."""
+        config = self.config.override(learn={"method": method, "epochs": epochs})
+        rounds.find_method(methods.LEARN, config.learn.method)
+        domain, target, started = _domain_name(domain), choose_device(device), time.monotonic()
+        with sole_writer(self._store):
+            state = self.versions.load(self.versions.current())
+            head = state.model.head
+            given = read_labelled(Path(data), head.classes, self._image_size, self._store)
+            head.add_classes(given.classes)
+            state.model.to(target)
+            pretrained = self.versions.pretrained()
+            count = rounds.learn(state, domain, given.data, given.groups, pretrained, config, seed)
+            return self._commit(
+                state, "learn", domain, config, seed, count, given.unreadable, started
+            )
+
+    def adapt(
+        self,
+        data: PathLike | Sequence[PathLike],
+        domain: str,
+        *,
+        method: str | None = None,
+        epochs: int | None = None,
+        device: str | None = None,
+        seed: int = 0,
+    ) -> Version:
+        """Run an unlabelled round on folders, images or packs, and make the result current."""
+        config = self.config.override(adapt={"method": method, "epochs": epochs})
+        rounds.find_method(methods.ADAPT, config.adapt.method)
+        domain, target, started = _domain_name(domain), choose_device(device), time.monotonic()
+        paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
+        with sole_writer(self._store):
+            state = self.versions.load(self._existing(None))
+            images, unreadable = read_unlabelled(
+                paths, self._registry, self._image_size, self._store
+            )
+            state.model.to(target)
+            count = rounds.adapt(state, domain, images, config, seed)
+            return self._commit(state, "adapt", domain, config, seed, count, unreadable, started)
+
+    def evaluate(
+        self, data: PathLike, *, version: int | None = None, device: str | None = None
+    ) -> Evaluation:
+        """Score a version, by default the current one, on class folders or a CSV file."""
+        model = self.versions.load(self._existing(version)).model.to(choose_device(device))
+        images, entries, unreadable = read_entries(Path(data), self._image_size, self._store)
+        predicted = [model.head.classes[label] for label in classify(model, images).tolist()]
+        return score(model.head.classes, [entry.label for entry in entries], predicted, unreadable)
+
+    def export(self, output: PathLike, *, check_with: PathLike | None = None) -> Export:
+        """Write the current version as an `.onnx` file or a signed `.edgecdl` bundle.
+
+        It is first compared with the torch model, on the guard and replay sets or on the images
+        under `check_with`.
+        """
+        path = Path(output)
+        if path.suffix not in (".onnx", bundle.SUFFIX):
+            raise InputError(f"{path} names no known format; end it in .onnx or {bundle.SUFFIX}")
+        check_output(path)
+        number = self._existing(None)
+        state = self.versions.load(number)
+        assert state.gmm is not None  # every version has one
+        card = Card(
+            version=number,
+            classes=state.model.head.classes,
+            image_size=self._image_size,
+            gmm=state.gmm,
+            unknown_above=state.unknown_above,
+        )
+        if path.suffix == ".onnx":
+            data, parity = build_graph(state.model, card, self._parity_images(state, check_with))
+            write_atomically(path, data)
+            return Export(path, number, None, parity)
+        with sole_writer(self._store):
+            data, parity = build_graph(state.model, card, self._parity_images(state, check_with))
+            release = self._registry.new_release(number, state.gmm.model)
+            signed = build_bundle(data, card, release).to_bytes(self._registry.signing_key())
+            write_atomically(path, signed)
+        return Export(path, number, release, parity)
+
+    def log(self) -> list[Version]:
+        return [self.versions.record(number) for number in self.versions.numbers()]
+
+    def revert(self, version: int) -> Version:
+        """Make an earlier or later version current. None is deleted."""
+        with sole_writer(self._store):
+            self.versions.load(version)  # only a whole version may become current
+            self.versions.make_current(version)
+        return self.versions.record(version)
+
+    def enroll(self, name: str, output: PathLike, *, domain: str | None = None) -> None:
+        """Admit a device, and write the secret file that `device init` takes."""
+        exchange = _absolute(self.config.exchange, self.folder)
+        with sole_writer(self._store):
+            self._registry.enroll(name, _domain_name(domain or name), exchange, Path(output))
+
+    @property
+    def _image_size(self) -> int:
+        return self.versions.backbone.image_size
+
+    def _existing(self, version: int | None) -> int:
+        number = self.versions.current() if version is None else version
+        if number is None:
+            raise InputError(
+                "this project has no model yet; run `edgecdl learn DATA --domain NAME` on "
+                "labelled images first"
+            )
+        return number
+
+    def _parity_images(self, state: State, check_with: PathLike | None) -> Pixels:
+        if check_with:
+            images, _ = read_unlabelled([Path(check_with)], self._registry, self._image_size, None)
+        else:
+            images = Labelled.join([state.guard(), state.replay()]).images
+        if not len(images):
+            raise InputError(
+                "the guard and replay sets are empty, so there is nothing to check the export on; "
+                "name some real images with --check-with"
+            )
+        return images[distinct(images)[:_PARITY_IMAGES]].pixels().numpy()
+
+    def _commit(
+        self,
+        state: State,
+        kind: Literal["learn", "adapt"],
+        domain: str,
+        config: Config,
+        seed: int,
+        images: int,
+        unreadable: int,
+        started: float,
+    ) -> Version:
+        accuracy = {
+            name: float(
+                (classify(state.model, known.guard.images) == known.guard.labels).double().mean()
+            )
+            if len(known.guard)
+            else None
+            for name, known in state.domains.items()
+        }
+        record = Round(
+            kind=kind,
+            domain=domain,
+            method=getattr(config, kind).method,
+            images=images,
+            unreadable=unreadable,
+            seed=seed,
+            device=str(state.model.device),
+            seconds=round(time.monotonic() - started, 1),
+            finished=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            config=config.model_dump(exclude={"exchange"}),
+        )
+        return self.versions.commit(state, record, accuracy)
+
+
+def _domain_name(name: str) -> str:
+    if not name.strip() or not name.isprintable():
+        raise InputError(f"the domain name {name!r} is empty or has control characters; change it")
+    return name.strip()
+
+
+def _absolute(exchange: str, base: Path) -> str:
+    return exchange if "://" in exchange else str((base / exchange).resolve())

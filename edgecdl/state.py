@@ -1,0 +1,53 @@
+"""What a version holds, in memory."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from edgecdl.data.sets import Labelled
+from edgecdl.methods.jobs import Expert
+from edgecdl.model import Model
+from edgecdl_runtime.gmm import Gmm
+
+
+def _no_numbers() -> Tensor:
+    return torch.empty(0, dtype=torch.long)
+
+
+@dataclass(frozen=True)
+class Domain:
+    """What is remembered of one domain."""
+
+    replay: Labelled
+    trusted: Tensor  # for each replay image, whether the user gave its label, not the model
+    guard: Labelled
+    guard_groups: Tensor = field(default_factory=_no_numbers)  # groups that guard images are from
+    trained: Tensor = field(default_factory=_no_numbers)  # fingerprints learnt from with a label
+
+    @classmethod
+    def empty(cls, size: int) -> "Domain":
+        return cls(Labelled.empty(size), torch.empty(0, dtype=torch.bool), Labelled.empty(size))
+
+
+@dataclass
+class State:
+    """Before the first round it has no domain and no GMM, and its head has no class."""
+
+    model: Model
+    domains: dict[str, Domain] = field(default_factory=dict)
+    experts: dict[str, Expert] = field(default_factory=dict)
+    gmm: Gmm | None = None
+    unknown_above: float = 0.0  # the novelty past which an image is called unknown
+
+    def domain(self, name: str) -> Domain:
+        return self.domains.get(name) or Domain.empty(self.model.spec.image_size)
+
+    def replay(self) -> Labelled:
+        return self._join([domain.replay for domain in self.domains.values()])
+
+    def guard(self) -> Labelled:
+        return self._join([domain.guard for domain in self.domains.values()])
+
+    def _join(self, parts: list[Labelled]) -> Labelled:
+        return Labelled.join([Labelled.empty(self.model.spec.image_size), *parts])

@@ -1,0 +1,156 @@
+"""The store of immutable versions, and the pointer to the current one.
+
+A commit writes objects, then the version's record, then the pointer, each whole or not at all.
+So whenever it is killed, the pointer names a version that is complete. Readers need no lock.
+"""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from edgecdl.backbone import Backbone, Weights
+from edgecdl.data.sets import Images, Labelled
+from edgecdl.history import Contents, Round, Version
+from edgecdl.methods.jobs import Expert
+from edgecdl.model import Head, Model
+from edgecdl.objects import Objects
+from edgecdl.state import Domain, State
+from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.files import remove_partial_files, write_atomically
+from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.records import Key, Stored
+
+_VECTOR = "task_vector."
+
+
+class _Origin(Stored):
+    backbone: Backbone
+    pretrained: Key
+
+
+class _Pointer(Stored):
+    current: int
+
+
+class Versions:
+    def __init__(self, store: Path) -> None:
+        self._records = store / "versions"
+        self._pointer = store / "current.json"
+        self._objects = Objects(store / "objects")
+        origin = store / "origin.json"
+        self._origin = _Origin.from_json(origin.read_bytes(), origin)
+
+    @staticmethod
+    def create(store: Path, backbone: Backbone, weights: Weights) -> None:
+        pretrained = Objects(store / "objects").put_tensors(weights)
+        origin = _Origin(backbone=backbone, pretrained=pretrained)
+        write_atomically(store / "origin.json", origin.to_json())
+
+    @property
+    def backbone(self) -> Backbone:
+        return self._origin.backbone
+
+    def pretrained(self) -> Weights:
+        return self._objects.get_tensors(self._origin.pretrained)
+
+    def numbers(self) -> list[int]:
+        return sorted(int(path.stem) for path in self._records.glob("[0-9]*.json"))
+
+    def current(self) -> int | None:
+        if not self._pointer.exists():
+            return None
+        return _Pointer.from_json(self._pointer.read_bytes(), self._pointer).current
+
+    def record(self, number: int) -> Version:
+        path = self._records / f"{number}.json"
+        if not path.is_file():
+            raise InputError(f"there is no version {number}; `edgecdl log` lists them")
+        return Version.from_json(path.read_bytes(), path)
+
+    def load(self, number: int | None) -> State:
+        """Return a version's state; for None, the state before any round."""
+        if number is None:
+            return State(Model(self.backbone, self.pretrained()))
+        contents, tensors = self.record(number).contents, self._objects.get_tensors
+        head = Head(self.backbone.width, contents.classes, contents.blocks)
+        head.load_state_dict(tensors(contents.head))
+        return State(
+            model=Model(self.backbone, tensors(contents.backbone), head),
+            domains={name: _to_domain(tensors(key)) for name, key in contents.domains.items()},
+            experts={name: _to_expert(tensors(key)) for name, key in contents.experts.items()},
+            gmm=Gmm.from_json(self._objects.get(contents.gmm), contents.gmm),
+            unknown_above=contents.unknown_above,
+        )
+
+    def commit(self, state: State, round_: Round, accuracy: dict[str, float | None]) -> Version:
+        """Store `state` as the next version and make it current. Hold the project's lock."""
+        assert state.gmm is not None  # every round fits one
+        put = self._objects.put_tensors
+        contents = Contents(
+            classes=state.model.head.classes,
+            blocks=state.model.head.blocks,
+            unknown_above=state.unknown_above,
+            backbone=put(state.model.backbone.state_dict()),
+            head=put(state.model.head.state_dict()),
+            gmm=self._objects.put(state.gmm.to_json()),
+            domains={name: put(_from_domain(domain)) for name, domain in state.domains.items()},
+            experts={name: put(_from_expert(expert)) for name, expert in state.experts.items()},
+        )
+        version = Version(
+            number=max(self.numbers(), default=0) + 1,
+            parent=self.current(),
+            round=round_,
+            guard_accuracy=accuracy,
+            contents=contents,
+        )
+        write_atomically(self._records / f"{version.number}.json", version.to_json())
+        self._remove_leftovers()
+        self.make_current(version.number)
+        return version
+
+    def make_current(self, number: int) -> None:
+        write_atomically(self._pointer, _Pointer(current=number).to_json())
+
+    def _remove_leftovers(self) -> None:
+        """Remove what killed rounds wrote before their record."""
+        used = {key for number in self.numbers() for key in self.record(number).contents.objects()}
+        self._objects.keep_only(used | {self._origin.pretrained})
+        remove_partial_files(self._records)
+        remove_partial_files(self._pointer.parent)
+
+
+def _from_domain(domain: Domain) -> dict[str, Tensor]:
+    return {
+        "replay": domain.replay.images.pixels(),
+        "replay_labels": domain.replay.labels,
+        "trusted": domain.trusted,
+        "guard": domain.guard.images.pixels(),
+        "guard_labels": domain.guard.labels,
+        "guard_groups": domain.guard_groups,
+        "trained": domain.trained,
+    }
+
+
+def _to_domain(tensors: dict[str, Tensor]) -> Domain:
+    return Domain(
+        replay=Labelled(Images.of(tensors["replay"]), tensors["replay_labels"]),
+        trusted=tensors["trusted"],
+        guard=Labelled(Images.of(tensors["guard"]), tensors["guard_labels"]),
+        guard_groups=tensors["guard_groups"],
+        trained=tensors["trained"],
+    )
+
+
+def _from_expert(expert: Expert) -> dict[str, Tensor]:
+    return {
+        "labels": expert.labels,
+        "centres": expert.centres,
+        "images": torch.tensor(expert.images),
+        **{_VECTOR + name: tensor for name, tensor in expert.task_vector.items()},
+    }
+
+
+def _to_expert(tensors: dict[str, Tensor]) -> Expert:
+    vector = {name[len(_VECTOR) :]: tensors[name] for name in tensors if name.startswith(_VECTOR)}
+    return Expert(vector, tensors["labels"], tensors["centres"], int(tensors["images"]))
