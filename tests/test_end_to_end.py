@@ -1,0 +1,32 @@
+"""The whole loop through the command line, with a pretrained backbone and real digits."""
+
+from edgecdl.demo.digits import MNIST, NIGHT, write_digits
+from tests.support import run, run_json
+
+
+def test_learn_export_run_pack_adapt_export_install(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EDGECDL_STATE", "state")
+    write_digits(tmp_path)
+    run_json("init", ".", "--backbone", "resnet18.a1_in1k", "--image-size", 48)
+    run_json("learn", f"{MNIST}/train", "--domain", MNIST)
+    run_json("export", "-o", "first.edgecdl")
+
+    run_json("enroll", "camera", "-o", "camera.json")
+    run_json("device", "init", "camera.json")
+    run_json("device", "install", "first.edgecdl")
+    assert len(run("device", "run", f"{NIGHT}/train", "--json").stdout.splitlines()) == 600
+    status = run_json("device", "status")
+    assert (status["version"], status["frames"], status["drifted"]) == (1, 600, True)
+    assert run_json("device", "pack", "-o", "night.pack")["samples"] == status["buffer_samples"]
+
+    run_json("adapt", "night.pack", "--domain", NIGHT)
+    run_json("export", "-o", "second.edgecdl")
+    run_json("device", "install", "second.edgecdl")
+    assert run_json("device", "status")["version"] == 2
+
+    def accuracy(bundle, domain):
+        return run_json("eval", f"{domain}/test", "--model", bundle)["accuracy"]
+
+    assert accuracy("second.edgecdl", NIGHT) > accuracy("first.edgecdl", NIGHT) + 0.1
+    assert accuracy("second.edgecdl", MNIST) > accuracy("first.edgecdl", MNIST) - 0.02

@@ -1,0 +1,48 @@
+import torch
+
+from edgecdl.config import Memory
+from edgecdl.data.guard import NO_GROUP, split_guard
+from edgecdl.data.sets import Images, Labelled
+from tests.support import labelled
+
+
+def split(data, groups=None, trained=None):
+    groups = torch.full((len(data),), NO_GROUP) if groups is None else groups
+    trained = torch.zeros(len(data), dtype=torch.bool) if trained is None else trained
+    return split_guard(data, groups, trained, torch.zeros(3, dtype=torch.long), Memory())
+
+
+def test_each_class_gives_its_share():
+    data = labelled(0, per_class=40)
+    result = split(data)
+    assert data.labels[result.guard].bincount().tolist() == [6, 6, 6]
+    assert torch.equal(result.train, ~result.guard)
+
+
+def test_a_group_is_never_on_both_sides():
+    data = labelled(0, per_class=40)
+    groups = torch.arange(len(data)) % 30
+    result = split(data, groups)
+    assert result.guard.any()
+    assert not set(groups[result.guard].tolist()) & set(groups[result.train].tolist())
+
+
+def test_near_duplicates_of_guard_images_are_not_trained_on():
+    data = labelled(0)
+    brighter = (data.images.pixels().int() + 3).clamp(max=255).byte()
+    result = split(Labelled.join([data, Labelled(Images.of(brighter), data.labels)]))
+    originals = torch.arange(len(data)).repeat(2)
+    assert result.guard.any()
+    assert not set(originals[result.guard].tolist()) & set(originals[result.train].tolist())
+
+
+def test_an_image_that_was_trained_on_never_becomes_a_guard_image():
+    data = labelled(0, per_class=40)
+    trained = torch.arange(len(data)) < 90
+    result = split(data, trained=trained)
+    assert result.guard.any()
+    assert not (result.guard & trained).any()
+
+
+def test_a_class_of_two_images_keeps_both_to_train_on():
+    assert split(labelled(0, per_class=2)).train.all()

@@ -1,0 +1,87 @@
+import numpy as np
+import ot
+import pytest
+import torch
+from torch.nn.functional import normalize
+
+from edgecdl.config import Ldaucid
+from edgecdl.methods.consolidation import select_replay
+from edgecdl.methods.ldaucid import PseudoData, sliced_wasserstein, sum_terms
+from edgecdl.model import Head
+from edgecdl_runtime.errors import NumericalError
+from edgecdl_runtime.gmm import Gmm
+
+
+def two_classes(variance):
+    head = Head(2, ["a", "b"])
+    head.set_rows("day", torch.arange(2), torch.eye(2))
+    counts, variances = np.array([900, 100]), np.full((2, 2), variance)
+    return head, Gmm(model="m", counts=counts, means=np.eye(2), variances=variances)
+
+
+def test_sliced_wasserstein_matches_a_hand_computed_case():
+    first, second = torch.tensor([[0.0, 0], [1, 0]]), torch.tensor([[4.0, 1], [2, 1]])
+    along_x, along_y = (2**2 + 3**2) / 2, 1
+    assert sliced_wasserstein(first, second, torch.eye(2)) == 2 * (along_x + along_y) / 2
+
+
+def test_sliced_wasserstein_matches_pot():
+    torch.manual_seed(0)
+    first, second = torch.randn(40, 8).double(), 2 * torch.rand(40, 8).double()
+    directions = normalize(torch.randn(8, 50).double(), dim=0)
+    theirs = ot.sliced_wasserstein_distance(first, second, projections=directions)
+    torch.testing.assert_close(sliced_wasserstein(first, second, directions), 8 * theirs**2)
+
+
+def test_identical_sets_have_no_distance_and_a_finite_gradient():
+    points = torch.randn(10, 3, generator=torch.manual_seed(0), requires_grad=True)
+    distance = sliced_wasserstein(points, points.detach().flip(0), torch.eye(3))
+    distance.backward()
+    assert distance == 0
+    assert not points.grad.any()
+
+
+def test_pseudo_data_is_confident_and_even_over_the_classes():
+    torch.manual_seed(0)
+    head, gmm = two_classes(variance=0.5)
+    pseudo = PseudoData(gmm, head, confidence=0.9)
+    assert 500 < len(pseudo.labels) < 1000
+    draws, labels = pseudo.sample(200)
+    assert labels.bincount().tolist() == [100, 100]
+    assert head(draws).softmax(1)[torch.arange(200), labels].min() > 0.9
+
+
+def test_a_head_that_is_sure_of_no_draw_stops_the_round():
+    head, gmm = two_classes(variance=0.1)
+    head.set_rows("day", torch.arange(2), torch.ones(2, 2))
+    with pytest.raises(NumericalError, match="no draw from the GMM"):
+        PseudoData(gmm, head, confidence=0.9)
+
+
+def test_the_loss_is_the_four_terms_of_equation_4():
+    """With point-like Gaussians on the axes, each term has a closed form."""
+    torch.manual_seed(0)
+    head, gmm = two_classes(variance=0.0)
+    pseudo, config = PseudoData(gmm, head, 0.9), Ldaucid(alignment=3, projections=20_000)
+    target = torch.eye(2) + torch.tensor([0.3, 0.4])
+    replayed = torch.eye(2) + torch.tensor([1.0, 0])
+    on_draws = np.log1p(np.exp(-16))
+    on_replay = (0 + np.log(2)) / 2  # one is far inside its class, the other on the boundary
+    target_shift, replay_shift = 0.3**2 + 0.4**2, 1.0
+
+    loss = sum_terms(head, pseudo, target, replayed, torch.arange(2), config)
+    expected = on_draws + on_replay + 3 * target_shift + 3 * replay_shift
+    assert loss.item() == pytest.approx(expected, rel=0.02)
+    loss = sum_terms(head, pseudo, target, replayed[:0], torch.arange(0), config)
+    assert loss.item() == pytest.approx(on_draws + 3 * target_shift, rel=0.02)
+
+
+def test_replay_keeps_the_images_nearest_each_class_mean_and_given_labels_first():
+    embeddings = torch.tensor([[0.0], [0.4], [0.5], [1.0], [-0.2], [-0.9]])
+    labels, trusted = torch.tensor([0, 0, 0, 0, 1, 1]), torch.zeros(6, dtype=torch.bool)
+    gmm = Gmm.fit("m", embeddings.numpy(), labels.numpy(), 2)
+    kept = select_replay(embeddings, labels, trusted, gmm, per_class=2)
+    assert kept.tolist() == [False, True, True, False, True, True]
+    trusted[3] = True
+    kept = select_replay(embeddings, labels, trusted, gmm, per_class=2)
+    assert kept.tolist() == [False, False, True, True, True, True]

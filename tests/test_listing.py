@@ -1,0 +1,61 @@
+import pytest
+
+from edgecdl.listing import Entry, new_classes, read_listing
+from edgecdl_runtime.errors import InputError
+
+
+@pytest.fixture
+def root(tmp_path):
+    for name in ("cat/1.jpg", "dog/deep/2.PNG", "dog/._2.PNG", "dog/notes.txt", ".git/3.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    return tmp_path
+
+
+def expected(root):
+    return [Entry(root / "cat/1.jpg", "cat"), Entry(root / "dog/deep/2.PNG", "dog")]
+
+
+def test_class_folders_are_read_without_their_clutter(root):
+    assert read_listing(root) == expected(root)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file_name,label\ncat/1.jpg,cat\ndog/deep/2.PNG,dog\n",
+        "\ufeffLabel;File Name\r\ncat;cat\\1.jpg\r\n;\r\ndog;dog\\deep\\2.PNG",
+        "Pets, March\n\npath\tlabel\tnote\ncat/1.jpg\t cat \t\ndog/deep/2.PNG\tdog\tblurred\n",
+    ],
+)
+def test_a_csv_file_as_people_save_it_gives_the_same_entries(root, text):
+    (root / "list.csv").write_bytes(text.encode())
+    assert read_listing(root / "list.csv") == expected(root)
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("cat/1.jpg,", "line 2: label is empty"),
+        ("cat/1.jpg,cat\ncat/9.jpg,cat", "line 3: .*9.jpg does not exist"),
+        ("cat/1.jpg,cat,tabby", "line 2: more cells than columns"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(root, rows, cause):
+    (root / "list.csv").write_text(f"path,label\n{rows}\n")
+    with pytest.raises(InputError, match=cause):
+        read_listing(root / "list.csv")
+
+
+def test_splits_are_not_taken_for_classes(tmp_path):
+    for split in ("train", "val"):
+        (tmp_path / split / "cat").mkdir(parents=True)
+        (tmp_path / split / "cat/1.jpg").touch()
+    with pytest.raises(InputError, match="holds splits"):
+        read_listing(tmp_path)
+
+
+def test_two_spellings_of_a_class_are_refused():
+    assert new_classes(["dog", "ant"], ["dog"]) == ["ant"]
+    with pytest.raises(InputError, match="differ only in case"):
+        new_classes(["Dog"], ["dog"])
