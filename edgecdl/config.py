@@ -30,7 +30,7 @@ class Training(Section):
 
 class Learn(Section):
     method: str = Field("duct", description="method of a labelled round")
-    epochs: int = Field(8, ge=1, description="passes over the round's images")
+    epochs: int = Field(15, ge=1, description="passes over the round's images")
     batch_size: int = Field(32, ge=1, description="images per step")
     rate: float = Field(1e-4, gt=0, description="peak learning rate of the backbone")
     head_rate: float = Field(2e-3, gt=0, description="peak learning rate of the head")
@@ -38,7 +38,7 @@ class Learn(Section):
 
 class Adapt(Section):
     method: str = Field("ldaucid", description="method of an unlabelled round")
-    epochs: int = Field(8, ge=1, description="passes over the round's images")
+    epochs: int = Field(10, ge=1, description="passes over the round's images")
     batch_size: int = Field(64, ge=2, description="images per step; half as many are replayed")
     rate: float = Field(3.5e-5, gt=0, description="peak learning rate of the backbone")
     head_rate: float = Field(2e-4, gt=0, description="peak learning rate of the head")
@@ -47,7 +47,8 @@ class Adapt(Section):
 class Duct(Section):
     merge: float = Field(0.5, ge=0, le=1, description="α_φ: share of a task vector that is merged")
     similarity: bool = Field(True, description="weight each task vector by its similarity")
-    head_epochs: int = Field(5, ge=0, description="passes that retrain the new head block")
+    head_epochs: int = Field(15, ge=0, description="passes that retrain the new head block")
+    head_rate: float = Field(1e-2, gt=0, description="peak learning rate of that retraining")
     transport: float = Field(0.5, ge=0, le=1, description="α_W: share of old rows transported")
     entropy: float = Field(0.05, gt=0, description="Sinkhorn regularisation, for costs up to 1")
 
@@ -62,6 +63,8 @@ class Memory(Section):
     replay_per_class: int = Field(10, ge=0, description="replay images per class and domain")
     guard_share: float = Field(0.15, ge=0, le=0.5, description="share of labelled images held out")
     guard_per_class: int = Field(30, ge=0, description="most guard images per class and domain")
+    held_back_share: float = Field(0.1, ge=0, le=0.5, description="share of a stream held back")
+    held_back_images: int = Field(200, ge=0, description="most held-back images per domain")
 
 
 class Config(Section):

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Literal
 
 from edgecdl import methods, rounds
 from edgecdl.backbone import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, fetch
@@ -98,7 +97,8 @@ class Project:
         """Run a labelled round on class folders or a CSV file, and make the result current."""
         config = self.config.override(learn={"method": method, "epochs": epochs})
         rounds.find_method(methods.LEARN, config.learn.method)
-        domain, target, started = _domain_name(domain), choose_device(device), time.monotonic()
+        request = rounds.Request("learn", _domain_name(domain), config, seed)
+        target = choose_device(device)
         with sole_writer(self._store):
             state = self.versions.load(self.versions.current())
             head = state.model.head
@@ -106,10 +106,8 @@ class Project:
             head.add_classes(given.classes)
             state.model.to(target)
             pretrained = self.versions.pretrained()
-            count = rounds.learn(state, domain, given.data, given.groups, pretrained, config, seed)
-            return self._commit(
-                state, "learn", domain, config, seed, count, given.unreadable, started
-            )
+            count = rounds.learn(state, request, given.data, given.groups, pretrained)
+            return self._commit(state, request, count, given.unreadable)
 
     def adapt(
         self,
@@ -124,7 +122,8 @@ class Project:
         """Run an unlabelled round on folders, images or packs, and make the result current."""
         config = self.config.override(adapt={"method": method, "epochs": epochs})
         rounds.find_method(methods.ADAPT, config.adapt.method)
-        domain, target, started = _domain_name(domain), choose_device(device), time.monotonic()
+        request = rounds.Request("adapt", _domain_name(domain), config, seed)
+        target = choose_device(device)
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
         with sole_writer(self._store):
             state = self.versions.load(self._existing(None))
@@ -132,8 +131,8 @@ class Project:
                 paths, self._registry, self._image_size, self._store
             )
             state.model.to(target)
-            count = rounds.adapt(state, domain, images, config, seed)
-            return self._commit(state, "adapt", domain, config, seed, count, unreadable, started)
+            count = rounds.adapt(state, request, images)
+            return self._commit(state, request, count, unreadable)
 
     def evaluate(
         self, data: PathLike, *, version: int | None = None, device: str | None = None
@@ -217,35 +216,20 @@ class Project:
         return images[distinct(images)[:_PARITY_IMAGES]].pixels().numpy()
 
     def _commit(
-        self,
-        state: State,
-        kind: Literal["learn", "adapt"],
-        domain: str,
-        config: Config,
-        seed: int,
-        images: int,
-        unreadable: int,
-        started: float,
+        self, state: State, request: rounds.Request, images: int, unreadable: int
     ) -> Version:
-        accuracy = {
-            name: float(
-                (classify(state.model, known.guard.images) == known.guard.labels).double().mean()
-            )
-            if len(known.guard)
-            else None
-            for name, known in state.domains.items()
-        }
+        accuracy = rounds.guard_accuracy(state)
         record = Round(
-            kind=kind,
-            domain=domain,
-            method=getattr(config, kind).method,
+            kind=request.kind,
+            domain=request.domain,
+            method=getattr(request.config, request.kind).method,
             images=images,
             unreadable=unreadable,
-            seed=seed,
+            seed=request.seed,
             device=str(state.model.device),
-            seconds=round(time.monotonic() - started, 1),
+            seconds=round(time.monotonic() - request.started, 1),
             finished=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            config=config.model_dump(exclude={"exchange"}),
+            config=request.config.model_dump(exclude={"exchange"}),
         )
         return self.versions.commit(state, record, accuracy)
 

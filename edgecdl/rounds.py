@@ -1,9 +1,10 @@
 """One round, in memory: hold images out, run a method, then consolidate. No I/O."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,15 +13,24 @@ from edgecdl import methods
 from edgecdl.backbone import Weights
 from edgecdl.config import Config
 from edgecdl.data.duplicates import Lookalikes
-from edgecdl.data.guard import NO_GROUP, split_guard
+from edgecdl.data.guard import NO_GROUP, split_guard, split_stream
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.methods.consolidation import select_replay, unknown_threshold, update_gmm
 from edgecdl.methods.jobs import AdaptJob, LearnJob
-from edgecdl.methods.training import embed_all
+from edgecdl.methods.training import classify, embed_all
 from edgecdl.state import State
 from edgecdl_runtime.errors import InputError
 
 _Job = TypeVar("_Job")
+
+
+@dataclass(frozen=True)
+class Request:
+    kind: Literal["learn", "adapt"]
+    domain: str
+    config: Config
+    seed: int
+    started: float = field(default_factory=time.monotonic)
 
 
 def find_method(known: Mapping[str, Callable[[_Job], None]], name: str) -> Callable[[_Job], None]:
@@ -30,53 +40,59 @@ def find_method(known: Mapping[str, Callable[[_Job], None]], name: str) -> Calla
 
 
 def learn(
-    state: State,
-    name: str,
-    data: Labelled,
-    groups: Tensor,
-    pretrained: Weights,
-    config: Config,
-    seed: int,
+    state: State, request: Request, data: Labelled, groups: Tensor, pretrained: Weights
 ) -> int:
     """Update `state` with labelled images of a domain; return how many it trained on."""
+    name, config = request.domain, request.config
     method = find_method(methods.LEARN, config.learn.method)
     domain = state.domain(name)
     free = _free_of_guard(state, data.images) & ~torch.isin(groups, domain.guard_groups)
     data, groups = data[_some(free)], groups[free]
-    learnt = torch.cat([known.trained for known in (domain, *state.domains.values())])
-    trained = torch.isin(data.images.fingerprints, learnt) | data.images.among(
-        state.replay().images
-    )
     held = domain.guard.labels.bincount(minlength=len(state.model.head.classes))
-    split = split_guard(data, groups, trained, held, config.memory)
+    split = split_guard(data, groups, state.trained_on(data.images), held, config.memory)
     train = data[split.train]
 
-    with _seeded(seed):
+    with _seeded(request.seed):
         method(
             LearnJob(state.model, name, train, state.replay(), pretrained, state.experts, config)
         )
     state.domains[name] = replace(
         domain,
-        guard=Labelled.join([domain.guard, data[split.guard]]),
+        guard=Labelled.join([domain.guard, data[split.held]]),
         guard_groups=torch.cat(
-            [domain.guard_groups, groups[split.guard & (groups != NO_GROUP)]]
+            [domain.guard_groups, groups[split.held & (groups != NO_GROUP)]]
         ).unique(),
+        held_back=domain.held_back[~domain.held_back.among(data.images)],
         trained=torch.cat([domain.trained, train.images.fingerprints]).unique(),
     )
     _consolidate(state, name, train.images, train.labels, config)
     return len(train)
 
 
-def adapt(state: State, name: str, images: Images, config: Config, seed: int) -> int:
+def adapt(state: State, request: Request, images: Images) -> int:
     """Update `state` with unlabelled images of a domain; return how many it trained on."""
+    name, config = request.domain, request.config
     method = find_method(methods.ADAPT, config.adapt.method)
     if state.gmm is None:
         raise InputError("there is no model to adapt yet; run `edgecdl learn` first")
     images = images[_some(_free_of_guard(state, images))]
-    with _seeded(seed):
-        method(AdaptJob(state.model, images, state.replay(), state.gmm, config))
-    _consolidate(state, name, images, None, config)
-    return len(images)
+    split = split_stream(images, state.trained_on(images), config.memory)
+    train = images[split.train]
+    with _seeded(request.seed):
+        method(AdaptJob(state.model, train, state.replay(), state.gmm, config))
+    state.domains[name] = replace(state.domain(name), held_back=images[split.held])
+    _consolidate(state, name, train, None, config)
+    return len(train)
+
+
+def guard_accuracy(state: State) -> dict[str, float | None]:
+    """Return the accuracy on each domain's guard images; None where it has none."""
+    return {
+        name: float((classify(state.model, guard.images) == guard.labels).double().mean())
+        if len(guard := domain.guard)
+        else None
+        for name, domain in state.domains.items()
+    }
 
 
 def _free_of_guard(state: State, images: Images) -> Tensor:
@@ -117,7 +133,11 @@ def _consolidate(
     all_labels = torch.cat([labels[new], remembered.labels])
     classes = len(model.head.classes)
     state.gmm = update_gmm(state.gmm, model.digest(), all_embeddings, all_labels, classes)
-    state.unknown_above = unknown_threshold(state.gmm, all_embeddings, state.unknown_above)
+    unseen = [
+        torch.cat([embed_all(model, known.guard.images), embed_all(model, known.held_back)]).cpu()
+        for known in state.domains.values()
+    ]
+    state.unknown_above = unknown_threshold(state.gmm, [all_embeddings, *unseen])
 
     trusted = torch.cat([torch.full((int(new.sum()),), given is not None), old_trusted])
     own = slice(len(trusted))

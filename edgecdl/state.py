@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from edgecdl.data.sets import Labelled
+from edgecdl.data.sets import Images, Labelled
 from edgecdl.methods.jobs import Expert
 from edgecdl.model import Model
 from edgecdl_runtime.gmm import Gmm
@@ -22,12 +22,14 @@ class Domain:
     replay: Labelled
     trusted: Tensor  # for each replay image, whether the user gave its label, not the model
     guard: Labelled
+    held_back: Images  # of its latest unlabelled stream, and not trained on
     guard_groups: Tensor = field(default_factory=_no_numbers)  # groups that guard images are from
     trained: Tensor = field(default_factory=_no_numbers)  # fingerprints learnt from with a label
 
     @classmethod
     def empty(cls, size: int) -> "Domain":
-        return cls(Labelled.empty(size), torch.empty(0, dtype=torch.bool), Labelled.empty(size))
+        none = Labelled.empty(size)
+        return cls(none, torch.empty(0, dtype=torch.bool), none, none.images)
 
 
 @dataclass
@@ -48,6 +50,11 @@ class State:
 
     def guard(self) -> Labelled:
         return self._join([domain.guard for domain in self.domains.values()])
+
+    def trained_on(self, images: Images) -> Tensor:
+        """Return which images are replayed, or were learnt from with a label."""
+        learnt = torch.cat([_no_numbers(), *(domain.trained for domain in self.domains.values())])
+        return torch.isin(images.fingerprints, learnt) | images.among(self.replay().images)
 
     def _join(self, parts: list[Labelled]) -> Labelled:
         return Labelled.join([Labelled.empty(self.model.spec.image_size), *parts])

@@ -128,6 +128,7 @@ def _from_domain(domain: Domain) -> dict[str, Tensor]:
         "guard": domain.guard.images.pixels(),
         "guard_labels": domain.guard.labels,
         "guard_groups": domain.guard_groups,
+        "held_back": domain.held_back.pixels(),
         "trained": domain.trained,
     }
 
@@ -137,6 +138,7 @@ def _to_domain(tensors: dict[str, Tensor]) -> Domain:
         replay=Labelled(Images.of(tensors["replay"]), tensors["replay_labels"]),
         trusted=tensors["trusted"],
         guard=Labelled(Images.of(tensors["guard"]), tensors["guard_labels"]),
+        held_back=Images.of(tensors["held_back"]),
         guard_groups=tensors["guard_groups"],
         trained=tensors["trained"],
     )

@@ -13,7 +13,7 @@ from edgecdl.registry import Registry
 from edgecdl_runtime import Classifier, Device
 from edgecdl_runtime.errors import FormatError, InputError
 from edgecdl_runtime.formats.bundle import Bundle
-from tests.support import new_project
+from tests.support import new_project, write_domain
 
 
 def test_every_kind_of_picture_gives_the_same_prediction(learnt, day):
@@ -134,3 +134,13 @@ print("loaded:", sorted({{"torch", "timm", "ot", "scipy", "onnx"}} & set(sys.mod
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     lines = output.stdout.decode().splitlines()
     assert (len(lines), lines[-1]) == (181, "loaded: []")
+
+
+def test_few_images_of_a_known_domain_are_unknown_and_most_of_no_class_are(learnt, tmp_path):
+    classifier = Classifier(learnt / "model.onnx")
+
+    def flagged(folder):
+        return np.mean([classifier.predict(path).unknown for path in folder.rglob("*.png")])
+
+    assert flagged(write_domain(tmp_path / "day", seed=5, per_class=60)) < 0.1
+    assert flagged(write_domain(tmp_path / "blank", seed=5, classes=["blank"])) > 0.8

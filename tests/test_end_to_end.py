@@ -9,7 +9,7 @@ def test_learn_export_run_pack_adapt_export_install(tmp_path, monkeypatch):
     monkeypatch.setenv("EDGECDL_STATE", "state")
     write_digits(tmp_path)
     run_json("init", ".", "--backbone", "resnet18.a1_in1k", "--image-size", 48)
-    run_json("learn", f"{MNIST}/train", "--domain", MNIST)
+    run_json("learn", f"{MNIST}/train", "--domain", MNIST, "--epochs", 4)
     run_json("export", "-o", "first.edgecdl")
 
     run_json("enroll", "camera", "-o", "camera.json")
@@ -20,7 +20,7 @@ def test_learn_export_run_pack_adapt_export_install(tmp_path, monkeypatch):
     assert (status["version"], status["frames"], status["drifted"]) == (1, 600, True)
     assert run_json("device", "pack", "-o", "night.pack")["samples"] == status["buffer_samples"]
 
-    run_json("adapt", "night.pack", "--domain", NIGHT)
+    run_json("adapt", "night.pack", "--domain", NIGHT, "--epochs", 4)
     run_json("export", "-o", "second.edgecdl")
     run_json("device", "install", "second.edgecdl")
     assert run_json("device", "status")["version"] == 2

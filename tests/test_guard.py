@@ -1,7 +1,7 @@
 import torch
 
 from edgecdl.config import Memory
-from edgecdl.data.guard import NO_GROUP, split_guard
+from edgecdl.data.guard import NO_GROUP, split_guard, split_stream
 from edgecdl.data.sets import Images, Labelled
 from tests.support import labelled
 
@@ -15,16 +15,16 @@ def split(data, groups=None, trained=None):
 def test_each_class_gives_its_share():
     data = labelled(0, per_class=40)
     result = split(data)
-    assert data.labels[result.guard].bincount().tolist() == [6, 6, 6]
-    assert torch.equal(result.train, ~result.guard)
+    assert data.labels[result.held].bincount().tolist() == [6, 6, 6]
+    assert torch.equal(result.train, ~result.held)
 
 
 def test_a_group_is_never_on_both_sides():
     data = labelled(0, per_class=40)
     groups = torch.arange(len(data)) % 30
     result = split(data, groups)
-    assert result.guard.any()
-    assert not set(groups[result.guard].tolist()) & set(groups[result.train].tolist())
+    assert result.held.any()
+    assert not set(groups[result.held].tolist()) & set(groups[result.train].tolist())
 
 
 def test_near_duplicates_of_guard_images_are_not_trained_on():
@@ -32,17 +32,26 @@ def test_near_duplicates_of_guard_images_are_not_trained_on():
     brighter = (data.images.pixels().int() + 3).clamp(max=255).byte()
     result = split(Labelled.join([data, Labelled(Images.of(brighter), data.labels)]))
     originals = torch.arange(len(data)).repeat(2)
-    assert result.guard.any()
-    assert not set(originals[result.guard].tolist()) & set(originals[result.train].tolist())
+    assert result.held.any()
+    assert not set(originals[result.held].tolist()) & set(originals[result.train].tolist())
 
 
 def test_an_image_that_was_trained_on_never_becomes_a_guard_image():
     data = labelled(0, per_class=40)
     trained = torch.arange(len(data)) < 90
     result = split(data, trained=trained)
-    assert result.guard.any()
-    assert not (result.guard & trained).any()
+    assert result.held.any()
+    assert not (result.held & trained).any()
 
 
 def test_a_class_of_two_images_keeps_both_to_train_on():
     assert split(labelled(0, per_class=2)).train.all()
+
+
+def test_a_stream_holds_back_its_share_and_trains_on_no_near_duplicate_of_it():
+    pixels = labelled(0).images.pixels()
+    stream = Images.of(torch.cat([pixels, (pixels.int() + 3).clamp(max=255).byte()]))
+    trained = torch.arange(120) < 5
+    result = split_stream(stream, trained, Memory())
+    assert result.held.nonzero()[:, 0].tolist() == list(range(5, 17))
+    assert (~result.train).nonzero()[:, 0].tolist() == [*range(5, 17), *range(65, 77)]

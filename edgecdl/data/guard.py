@@ -1,4 +1,4 @@
-"""Hold labelled images out of training, for the guard set.
+"""Hold images out of training: labelled ones for the guard set, and a share of each stream.
 
 Invariants: a guard image was never trained on with its label; neither it, its near-duplicates
 nor the rest of its group is trained on afterwards; and a class keeps half its images to train on.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from edgecdl.config import Memory
 from edgecdl.data.duplicates import Lookalikes
-from edgecdl.data.sets import Labelled, rank_within_class
+from edgecdl.data.sets import Images, Labelled, rank_within_class
 
 NO_GROUP = -1
 _TRIES_PER_IMAGE = 5  # candidates tried for each wanted guard image, before a class goes short
@@ -22,7 +22,7 @@ class Split:
     """Masks over a round's images. Some may be in neither part."""
 
     train: Tensor
-    guard: Tensor
+    held: Tensor
 
 
 def split_guard(
@@ -57,4 +57,18 @@ def split_guard(
         guard, out = guard | chosen, out | related
         taken = data.labels[chosen].bincount(minlength=len(held))
         wanted, room = wanted - taken, room - taken
-    return Split(train=~out, guard=guard)
+    return Split(train=~out, held=guard)
+
+
+def split_stream(images: Images, trained: Tensor, config: Memory) -> Split:
+    """Hold back the first of the images that are not `trained` (N,), and their near-duplicates."""
+    wanted = min(round(config.held_back_share * len(images)), config.held_back_images)
+    held, out = torch.zeros(2, len(images), dtype=torch.bool)
+    lookalikes = Lookalikes(images)
+    for index in (~trained).nonzero()[: _TRIES_PER_IMAGE * wanted, 0].tolist():
+        if held.sum() == wanted:
+            break
+        related = lookalikes.of(images[index : index + 1])
+        if not out[index] and 2 * (out | related).sum() <= len(images):
+            held[index], out = True, out | related
+    return Split(train=~out, held=held)

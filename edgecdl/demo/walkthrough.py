@@ -15,7 +15,8 @@ from edgecdl_runtime.sources import find_images
 
 _log = logging.getLogger(__name__)
 _BACKBONE = "resnet18.a1_in1k"
-_IMAGE_SIZE = 64
+_IMAGE_SIZE = 48
+_EPOCHS = 6
 _DOMAINS = (MNIST, UCI, NIGHT)
 
 
@@ -48,7 +49,7 @@ def run_demo(out: Path | None, device: str | None, seed: int) -> Demo:
     stages = []
     for domain in (MNIST, UCI):
         _log.info("Learning %s from labelled images", domain)
-        project.learn(data / domain / "train", domain, device=device, seed=seed)
+        project.learn(data / domain / "train", domain, epochs=_EPOCHS, device=device, seed=seed)
         stages.append(measure(f"learn {domain}"))
 
     _log.info("Exporting a bundle and installing it on a device")
@@ -63,7 +64,7 @@ def run_demo(out: Path | None, device: str | None, seed: int) -> Demo:
         camera.pack(folder / "camera-1.pack")
 
         _log.info("Adapting to the device's pack, without labels")
-        project.adapt(folder / "camera-1.pack", NIGHT, device=device, seed=seed)
+        project.adapt(folder / "camera-1.pack", NIGHT, epochs=_EPOCHS, device=device, seed=seed)
         stages.append(measure(f"adapt {NIGHT}"))
 
         _log.info("Exporting and installing the adapted model")

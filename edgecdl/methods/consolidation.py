@@ -3,12 +3,16 @@
 These are lines 4 to 7 and 18 to 21 of LDAuCID's Algorithm 1.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from edgecdl.data.sets import rank_within_class
 from edgecdl_runtime.gmm import Gmm
+
+_FLAGGED = 0.02  # of a small sample, so that at most about 5% of a domain is called unknown
 
 
 def update_gmm(
@@ -36,5 +40,10 @@ def select_replay(
     return rank_within_class(labels, distances + 2 * diameter * ~trusted) < per_class
 
 
-def unknown_threshold(gmm: Gmm, embeddings: Tensor, old: float) -> float:
-    return float(np.quantile(gmm.novelty(embeddings.numpy()), 0.99))
+def unknown_threshold(gmm: Gmm, known: Sequence[Tensor]) -> float:
+    """Return a novelty that few embeddings in each of the `known` sets exceed.
+
+    Give it each domain's held-out images: those that were trained on lie too near the means.
+    """
+    novelties = [gmm.novelty(part.numpy()) for part in known if len(part)]
+    return max(float(np.quantile(part, 1 - _FLAGGED, method="higher")) for part in novelties)

@@ -129,7 +129,7 @@ def retrain_rows(trainer: Trainer, data: Labelled, start: Tensor, config: Config
         return cross_entropy(cosine_logits(embeddings[batch], rows), targets[batch])
 
     steps = config.duct.head_epochs * steps_per_epoch(len(data), config.learn.batch_size)
-    trainer.minimise("retraining the head", loss_at, [([rows], config.learn.head_rate)], steps)
+    trainer.minimise("retraining the head", loss_at, [([rows], config.duct.head_rate)], steps)
     return normalize(rows.detach())
 
 

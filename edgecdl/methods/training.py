@@ -83,7 +83,7 @@ class Trainer:
         if self.config.precision == "fp32":
             return False
         if self.model.device.type == "cuda":
-            return torch.cuda.is_bf16_supported(including_emulation=False)
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
         return bool(torch.cpu._is_avx512_bf16_supported())
 
     def view(self, images: Images) -> Tensor:
