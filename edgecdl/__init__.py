@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from edgecdl.history import RefusedError
 from edgecdl_runtime.errors import EdgecdlError
 
 if TYPE_CHECKING:
     from edgecdl.project import Project
 
-__all__ = ["EdgecdlError", "Project"]
+__all__ = ["EdgecdlError", "Project", "RefusedError"]
 
 
 def __getattr__(name: str) -> object:

@@ -32,6 +32,19 @@ class Backbone(Record):
         network.load_state_dict(weights)
         return network
 
+    def enlarge(self, network: Any) -> int:
+        """Ready `network` for an input nearer to its pretraining's; return that input's size."""
+        pretraining = timm.models.get_pretrained_cfg(self.name)
+        assert pretraining is not None  # `fetch` checked the name
+        size = min(2 * self.image_size, pretraining.input_size[-1], DEFAULT_IMAGE_SIZE)
+        if size <= self.image_size:
+            return self.image_size
+        if isinstance(network, timm.models.VisionTransformer):
+            network.set_input_size((size, size))
+        elif pretraining.fixed_input_size:
+            return self.image_size
+        return size
+
 
 def fetch(name: str, image_size: int, file: Path | None = None) -> tuple[Backbone, Weights]:
     """Return the backbone's description and its pretrained weights, from `file` or the hub."""

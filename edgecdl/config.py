@@ -26,10 +26,12 @@ class Training(Section):
     )
     min_crop: float = Field(0.6, gt=0, le=1, description="least area kept by a random crop")
     flip: bool = Field(False, description="mirror at random; wrong for text, digits and arrows")
+    styles: float = Field(1.0, ge=0, le=1, description="scales the share of images restyled")
+    patch_dropout: float = Field(0.4, ge=0, le=0.9, description="patches hidden in strong views")
 
 
 class Learn(Section):
-    method: str = Field("duct", description="method of a labelled round")
+    method: str = Field("duct+", description="method of a labelled round")
     epochs: int = Field(15, ge=1, description="passes over the round's images")
     batch_size: int = Field(32, ge=1, description="images per step")
     rate: float = Field(1e-4, gt=0, description="peak learning rate of the backbone")
@@ -37,8 +39,8 @@ class Learn(Section):
 
 
 class Adapt(Section):
-    method: str = Field("ldaucid", description="method of an unlabelled round")
-    epochs: int = Field(10, ge=1, description="passes over the round's images")
+    method: str = Field("ldaucid+", description="method of an unlabelled round")
+    epochs: int = Field(7, ge=1, description="passes over the round's images")
     batch_size: int = Field(64, ge=2, description="images per step; half as many are replayed")
     rate: float = Field(3.5e-5, gt=0, description="peak learning rate of the backbone")
     head_rate: float = Field(2e-4, gt=0, description="peak learning rate of the head")
@@ -59,12 +61,36 @@ class Ldaucid(Section):
     projections: int = Field(128, ge=1, description="slices of the Wasserstein distance")
 
 
+class DuctPlus(Section):
+    expert_share: float = Field(0.2, ge=0, lt=1, description="share of the epochs for the expert")
+    merge: float = Field(0.25, ge=0, le=1, description="α_φ")
+    later_styles: float = Field(0.3, ge=0, le=1, description="scales styles after the first round")
+
+
+class LdaucidPlus(Section):
+    rate_boost: float = Field(2.0, gt=0, description="multiplies adapt.rate")
+    neighbours: int = Field(10, ge=1, description="of each image, in the graph")
+    witness: float = Field(0.4, ge=0, le=1, description="weight of the witness in the graph")
+    balance: float = Field(0.6, ge=0, le=1, description="0: any class mix; 1: equal classes")
+    styles: float = Field(0.4, ge=0, le=1, description="scales styles of the stream's images")
+    replay_styles: float = Field(0.3, ge=0, le=1, description="and of replayed ones")
+
+
+class Gate(Section):
+    enabled: bool = Field(True, description="false makes every candidate current")
+    adapt_risk: float = Field(0.01, gt=0, lt=1, description="p below which a guard loss is real")
+    learn_risk: float = Field(0.005, gt=0, lt=1, description="the same, for a labelled round")
+    min_images: int = Field(32, ge=1, description="fewest different images in a stream")
+    min_breadth: float = Field(0.6, ge=0, le=1, description="a narrower stream needs evidence")
+
+
 class Memory(Section):
-    replay_per_class: int = Field(10, ge=0, description="replay images per class and domain")
+    replay_per_class: int = Field(25, ge=0, description="replay images per class and domain")
     guard_share: float = Field(0.15, ge=0, le=0.5, description="share of labelled images held out")
     guard_per_class: int = Field(30, ge=0, description="most guard images per class and domain")
     held_back_share: float = Field(0.1, ge=0, le=0.5, description="share of a stream held back")
     held_back_images: int = Field(200, ge=0, description="most held-back images per domain")
+    versions: int = Field(10, ge=1, description="newest versions that keep their weights")
 
 
 class Config(Section):
@@ -74,6 +100,9 @@ class Config(Section):
     adapt: Adapt = Adapt()
     duct: Duct = Duct()
     ldaucid: Ldaucid = Ldaucid()
+    duct_plus: DuctPlus = DuctPlus()
+    ldaucid_plus: LdaucidPlus = LdaucidPlus()
+    gate: Gate = Gate()
     memory: Memory = Memory()
 
     @classmethod

@@ -56,7 +56,8 @@ def score(
 
 def evaluate_export(model: Path, data: Path) -> Evaluation:
     """Score an exported model, run as a device would run it."""
-    classifier, entries = Classifier(model), read_listing(data)
+    classifier = Classifier(model)
+    entries = read_listing(data, classifier.card.classes)
     labels, predicted = [], []
     for entry in entries:
         try:

@@ -1,7 +1,8 @@
-"""The record of each version: how it was made, and which objects hold it."""
+"""The record of each round: how it ran, and the version or the refusal that it ended in."""
 
 from typing import Any, Literal
 
+from edgecdl_runtime.errors import EdgecdlError
 from edgecdl_runtime.records import Key, Record, Stored
 
 
@@ -10,7 +11,9 @@ class Round(Record):
     domain: str
     method: str
     images: int  # trained on
+    held_out: int  # guard and held-back images, with their groups and near-duplicates
     unreadable: int
+    new_classes: list[str]
     seed: int
     device: str
     seconds: float
@@ -38,3 +41,21 @@ class Version(Stored):
     round: Round
     guard_accuracy: dict[str, float | None]  # by domain; None where it has no guard images
     contents: Contents
+
+
+class Refusal(Stored):
+    parent: int | None  # the version that stayed current
+    round: Round
+    guard_accuracy: dict[str, float | None]  # the candidate's; empty if none was trained
+    reasons: list[str]
+
+
+class RefusedError(EdgecdlError):
+    """The gate refused a round's candidate, so the current version stays."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal)
+        self.refusal = refusal
+
+    def __str__(self) -> str:
+        return f"the gate refused the candidate: {' '.join(self.refusal.reasons)}"

@@ -30,15 +30,17 @@ class LabelledInput:
     unreadable: int
 
 
-def read_entries(path: Path, size: int, scratch: Path | None) -> tuple[Images, list[Entry], int]:
+def read_entries(
+    path: Path, known: Sequence[str], size: int, scratch: Path | None
+) -> tuple[Images, list[Entry], int]:
     """Return the readable images of a listing, their entries, and the number of unreadable ones."""
-    entries = read_listing(path)
+    entries = read_listing(path, known)
     decoded = decode([(str(entry.path), entry.path) for entry in entries], size, scratch)
     return decoded.images, [entries[at] for at in decoded.positions], len(decoded.unreadable)
 
 
 def read_labelled(path: Path, known: Sequence[str], size: int, scratch: Path) -> LabelledInput:
-    images, entries, unreadable = read_entries(path, size, scratch)
+    images, entries, unreadable = read_entries(path, known, size, scratch)
     classes = [*known, *new_classes((entry.label for entry in entries), known)]
     index = {name: number for number, name in enumerate(classes)}
     labels = torch.tensor([index[entry.label] for entry in entries])

@@ -1,8 +1,9 @@
 """Read which image has which label, from class folders or a CSV file."""
 
 import csv
+import logging
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.images import SUFFIXES
 from edgecdl_runtime.sources import find_images, visible, walk
 
+_log = logging.getLogger(__name__)
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _PATH_COLUMNS = ("file_name", "path")
 
@@ -21,11 +23,14 @@ class Entry:
     group: str = ""  # images of one video or burst share a group
 
 
-def read_listing(path: Path) -> list[Entry]:
-    """List the labelled images of `path/<class>/…`, or of the CSV file `path`."""
+def read_listing(path: Path, known: Sequence[str] = ()) -> list[Entry]:
+    """List the labelled images of `path/<class>/…`, or of the CSV file `path`.
+
+    The `known` classes show when `path` lies a level too high.
+    """
     find_images(path)
     if path.is_dir():
-        return _read_folders(path)
+        return _read_folders(path, known)
     if path.suffix.lower() not in (".csv", ".tsv"):
         raise InputError(f"{path} is neither a folder of class folders nor a .csv file")
     return _read_csv(path)
@@ -41,11 +46,16 @@ def new_classes(labels: Iterable[str], known: Sequence[str]) -> list[str]:
     return new
 
 
-def _class_name(text: str) -> str:
-    return unicodedata.normalize("NFC", text.strip())  # macOS stores accents decomposed
+def _class_name(text: str, where: str) -> str:
+    name = unicodedata.normalize("NFC", text.strip())  # macOS stores accents decomposed
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        raise InputError(
+            f"{where}: the class {name[:40]!r} has control characters or is not UTF-8; rename it"
+        )
+    return name
 
 
-def _read_folders(root: Path) -> list[Entry]:
+def _read_folders(root: Path, known: Sequence[str]) -> list[Entry]:
     children = visible(root)
     if loose := [child for child in children if child.suffix.lower() in SUFFIXES]:
         raise InputError(
@@ -60,7 +70,26 @@ def _read_folders(root: Path) -> list[Entry]:
             f"{root} holds splits ({', '.join(split.name for split in splits)}), not classes; "
             f"name one of them, such as {splits[0]}"
         )
-    return [Entry(file, _class_name(folder.name)) for folder in folders for file in walk(folder)]
+    return [
+        Entry(file, _class_name(folder.name, str(root)))
+        for folder in folders
+        for file in _class_images(folder, known)
+    ]
+
+
+def _class_images(folder: Path, known: Sequence[str]) -> list[Path]:
+    children = visible(folder)
+    inner = [child for child in children if child.name in known and child.is_dir()]
+    if inner and folder.name not in known:
+        raise InputError(
+            f"{folder} holds the class folder {inner[0].name}, so it is no class itself; "
+            "name the folder that holds the class folders"
+        )
+    files = list(walk(folder))
+    others = [child for child in children if child.is_file() and child.suffix != ".db"]
+    if others and not files:
+        _log.warning("skipped %s: it holds no images, only files like %s", folder, others[0].name)
+    return files
 
 
 def _read_csv(path: Path) -> list[Entry]:
@@ -70,13 +99,8 @@ def _read_csv(path: Path) -> list[Entry]:
         raise InputError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
     start, delimiter, columns = _find_header(path, lines)
     path_column = next(column for column in _PATH_COLUMNS if column in columns)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     entries = []
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if not any(cells):
-            continue
-        where = f"{path}, line {start + reader.line_num}"
+    for where, cells in _rows(path, lines, start, delimiter):
         if any(cells[len(columns) :]):
             raise InputError(f"{where}: more cells than columns; quote text with {delimiter!r}")
         values = dict(zip(columns, cells, strict=False))
@@ -86,17 +110,38 @@ def _read_csv(path: Path) -> list[Entry]:
         file = path.parent / values[path_column].replace("\\", "/")
         if not file.is_file():
             raise InputError(f"{where}: {file} does not exist; paths start at the CSV's folder")
-        entries.append(Entry(file, _class_name(values["label"]), values.get("group", "")))
+        entries.append(Entry(file, _class_name(values["label"], where), values.get("group", "")))
     if not entries:
         raise InputError(f"{path} lists no images; add a row for each under the header")
     return entries
+
+
+def _rows(
+    path: Path, lines: list[str], start: int, delimiter: str
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the cells of each row after line `start` that is not empty."""
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        where = f"{path}, line {start + reader.line_num + 1}"
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise InputError(f"{where}: {error}; check the row's quotation marks") from None
+        if any(cells):
+            yield where, cells
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     """Return the header's line number, its delimiter and its column names."""
     for number, line in enumerate(lines, 1):
         for delimiter in ",;\t":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            cells = next(
+                csv.reader(
+                    [line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True
+                )
+            )
             columns = ["_".join(cell.lower().split()) for cell in cells]
             if "label" in columns and set(_PATH_COLUMNS) & set(columns):
                 return number, delimiter, columns

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import interpolate, normalize, pad
 
 from edgecdl.backbone import Backbone, Weights
 
 LOGIT_SCALE = 16.0
+SHARED_BLOCK = ""  # the rows that belong to no one domain
 _ABSENT = -1e4  # the logit of a row that a block lacks; finite in half precision
 
 
@@ -31,7 +32,8 @@ class Head(nn.Module):
         self.register_buffer("present", torch.zeros(len(blocks), len(classes), dtype=torch.bool))
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        logits = cosine_logits(embeddings, self.rows.flatten(0, 1)).view(-1, *self.present.shape)
+        logits = cosine_logits(embeddings, self.rows.flatten(0, 1))
+        logits = torch.unflatten(logits, 1, self.present.shape)
         return logits.masked_fill(~self.present, _ABSENT).amax(1)
 
     def add_classes(self, names: Sequence[str]) -> None:
@@ -93,3 +95,18 @@ class Model(nn.Module):
         for name, tensor in self.state_dict().items():
             digest.update(name.encode() + tensor.cpu().numpy().tobytes())
         return digest.hexdigest()
+
+
+class Witness(Model):
+    """The pretrained backbone, which no round has changed, so it shares no round's mistakes.
+
+    It sees small images enlarged: its features are much better near the size it was trained at.
+    """
+
+    def __init__(self, backbone: Backbone, pretrained: Weights) -> None:
+        super().__init__(backbone, pretrained)
+        self._size = backbone.enlarge(self.backbone)
+
+    def embed(self, image: Tensor) -> Tensor:
+        planes = interpolate(image.permute(0, 3, 1, 2).float(), self._size, mode="bicubic")
+        return super().embed(planes.permute(0, 2, 3, 1))

@@ -14,7 +14,7 @@ from edgecdl.config import Config
 from edgecdl.data.decoding import distinct
 from edgecdl.data.sets import Labelled
 from edgecdl.evaluation import Evaluation, score
-from edgecdl.history import Round, Version
+from edgecdl.history import Refusal, RefusedError, Round, Version
 from edgecdl.inputs import read_entries, read_labelled, read_unlabelled
 from edgecdl.methods.training import choose_device, classify
 from edgecdl.registry import Registry
@@ -32,6 +32,7 @@ PathLike = str | os.PathLike[str]
 _CONFIG_FILE = "edgecdl.toml"
 _STORE = "store"
 _PARITY_IMAGES = 256
+_RELEASES_ON_A_DEVICE = 2
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,11 @@ class Project:
     ) -> "Project":
         """Make a project. It keeps the pretrained weights, so it needs no network afterwards."""
         folder = Path(folder)
-        for name in (_CONFIG_FILE, _STORE):
-            if (folder / name).exists():
-                raise InputError(f"{folder / name} exists already; choose another folder")
+        if (folder / _STORE).exists():
+            raise InputError(f"{folder / _STORE} exists already; choose another folder")
+        configured = (folder / _CONFIG_FILE).exists()  # as in a clone, since git ignores the store
+        if configured and exchange:
+            raise InputError(f"{folder / _CONFIG_FILE} exists already; set the exchange in it")
         config = Config(exchange=_absolute(exchange, Path.cwd())) if exchange else Config()
         spec, pretrained = fetch(backbone, image_size, Path(weights) if weights else None)
         folder.mkdir(parents=True, exist_ok=True)
@@ -80,8 +83,9 @@ class Project:
             write_atomically(staged / ".gitignore", b"*\n")
             Versions.create(staged, spec, pretrained)
             Registry(staged).create_key()
+            if not configured:
+                write_atomically(folder / _CONFIG_FILE, config.to_toml().encode())
             staged.rename(folder / _STORE)
-        write_atomically(folder / _CONFIG_FILE, config.to_toml().encode())
         return cls(folder)
 
     def learn(
@@ -94,7 +98,10 @@ class Project:
         device: str | None = None,
         seed: int = 0,
     ) -> Version:
-        """Run a labelled round on class folders or a CSV file, and make the result current."""
+        """Run a labelled round on class folders or a CSV file.
+
+        Return the new current version, or raise `RefusedError` if the gate refuses it.
+        """
         config = self.config.override(learn={"method": method, "epochs": epochs})
         rounds.find_method(methods.LEARN, config.learn.method)
         request = rounds.Request("learn", _domain_name(domain), config, seed)
@@ -103,11 +110,12 @@ class Project:
             state = self.versions.load(self.versions.current())
             head = state.model.head
             given = read_labelled(Path(data), head.classes, self._image_size, self._store)
-            head.add_classes(given.classes)
+            new_classes = given.classes[len(head.classes) :]
+            head.add_classes(new_classes)
             state.model.to(target)
             pretrained = self.versions.pretrained()
-            count = rounds.learn(state, request, given.data, given.groups, pretrained)
-            return self._commit(state, request, count, given.unreadable)
+            outcome = rounds.learn(state, request, given.data, given.groups, pretrained)
+            return self._conclude(state, request, outcome, given.unreadable, new_classes)
 
     def adapt(
         self,
@@ -119,7 +127,7 @@ class Project:
         device: str | None = None,
         seed: int = 0,
     ) -> Version:
-        """Run an unlabelled round on folders, images or packs, and make the result current."""
+        """Run an unlabelled round on folders, images or packs. It ends as `learn` does."""
         config = self.config.override(adapt={"method": method, "epochs": epochs})
         rounds.find_method(methods.ADAPT, config.adapt.method)
         request = rounds.Request("adapt", _domain_name(domain), config, seed)
@@ -131,17 +139,20 @@ class Project:
                 paths, self._registry, self._image_size, self._store
             )
             state.model.to(target)
-            count = rounds.adapt(state, request, images)
-            return self._commit(state, request, count, unreadable)
+            outcome = rounds.adapt(state, request, images, self.versions.pretrained())
+            return self._conclude(state, request, outcome, unreadable, [])
 
     def evaluate(
         self, data: PathLike, *, version: int | None = None, device: str | None = None
     ) -> Evaluation:
         """Score a version, by default the current one, on class folders or a CSV file."""
         model = self.versions.load(self._existing(version)).model.to(choose_device(device))
-        images, entries, unreadable = read_entries(Path(data), self._image_size, self._store)
-        predicted = [model.head.classes[label] for label in classify(model, images).tolist()]
-        return score(model.head.classes, [entry.label for entry in entries], predicted, unreadable)
+        classes = model.head.classes
+        images, entries, unreadable = read_entries(
+            Path(data), classes, self._image_size, self._store
+        )
+        predicted = [classes[label] for label in classify(model, images).tolist()]
+        return score(classes, [entry.label for entry in entries], predicted, unreadable)
 
     def export(self, output: PathLike, *, check_with: PathLike | None = None) -> Export:
         """Write the current version as an `.onnx` file or a signed `.edgecdl` bundle.
@@ -215,23 +226,41 @@ class Project:
             )
         return images[distinct(images)[:_PARITY_IMAGES]].pixels().numpy()
 
-    def _commit(
-        self, state: State, request: rounds.Request, images: int, unreadable: int
+    def _conclude(
+        self,
+        state: State,
+        request: rounds.Request,
+        outcome: rounds.Outcome,
+        unreadable: int,
+        new_classes: list[str],
     ) -> Version:
-        accuracy = rounds.guard_accuracy(state)
         record = Round(
             kind=request.kind,
             domain=request.domain,
             method=getattr(request.config, request.kind).method,
-            images=images,
+            images=outcome.trained,
+            held_out=outcome.held_out,
             unreadable=unreadable,
+            new_classes=new_classes,
             seed=request.seed,
             device=str(state.model.device),
             seconds=round(time.monotonic() - request.started, 1),
             finished=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             config=request.config.model_dump(exclude={"exchange"}),
         )
-        return self.versions.commit(state, record, accuracy)
+        if outcome.reasons:
+            refusal = Refusal(
+                parent=self.versions.current(),
+                round=record,
+                guard_accuracy=outcome.guard_accuracy,
+                reasons=outcome.reasons,
+            )
+            self.versions.note_refusal(refusal)
+            raise RefusedError(refusal)
+        version = self.versions.commit(state, record, outcome.guard_accuracy)
+        released = self._registry.released_versions(_RELEASES_ON_A_DEVICE)
+        self.versions.prune(request.config.memory.versions, released)
+        return version
 
 
 def _domain_name(name: str) -> str:

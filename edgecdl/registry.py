@@ -6,7 +6,7 @@ from pathlib import Path
 from nacl.signing import SigningKey
 
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import OWNER_ONLY, check_output, write_atomically
+from edgecdl_runtime.files import OWNER_ONLY, check_output, numbers_in, write_atomically
 from edgecdl_runtime.formats.archive import public_key
 from edgecdl_runtime.formats.enrolment import DEVICE_NAME, Enrolment
 from edgecdl_runtime.formats.pack import Pack
@@ -72,11 +72,17 @@ class Registry:
     def new_release(self, version: int, model: str) -> int:
         """Record the next release before it is signed, so that no number is ever used twice."""
         folder = self._store / "releases"
-        number = max((int(path.stem) for path in folder.glob("[0-9]*.json")), default=0) + 1
+        number = max(numbers_in(folder, ".json"), default=0) + 1
         write_atomically(
             folder / f"{number}.json", _Release(version=version, model=model).to_json()
         )
         return number
+
+    def released_versions(self, latest: int) -> set[int]:
+        """Return the versions in the `latest` releases, which devices may be running."""
+        folder = self._store / "releases"
+        paths = [folder / f"{number}.json" for number in numbers_in(folder, ".json")[-latest:]]
+        return {_Release.from_json(path.read_bytes(), path).version for path in paths}
 
     def _device_key(self, name: str) -> str | None:
         path = self._member(name)

@@ -24,7 +24,8 @@ class Domain:
     guard: Labelled
     held_back: Images  # of its latest unlabelled stream, and not trained on
     guard_groups: Tensor = field(default_factory=_no_numbers)  # groups that guard images are from
-    trained: Tensor = field(default_factory=_no_numbers)  # fingerprints learnt from with a label
+    trained: Tensor = field(default_factory=_no_numbers)  # fingerprints of images trained on
+    best: Tensor = field(default_factory=_no_numbers)  # the best earlier predictions on `guard`
 
     @classmethod
     def empty(cls, size: int) -> "Domain":
@@ -48,13 +49,18 @@ class State:
     def replay(self) -> Labelled:
         return self._join([domain.replay for domain in self.domains.values()])
 
+    def trusted(self) -> Tensor:
+        """Return which images of `replay` have labels that the user gave."""
+        flags = [domain.trusted for domain in self.domains.values()]
+        return torch.cat([torch.empty(0, dtype=torch.bool), *flags])
+
     def guard(self) -> Labelled:
         return self._join([domain.guard for domain in self.domains.values()])
 
     def trained_on(self, images: Images) -> Tensor:
-        """Return which images are replayed, or were learnt from with a label."""
+        """Return which of the images any round has trained on."""
         learnt = torch.cat([_no_numbers(), *(domain.trained for domain in self.domains.values())])
-        return torch.isin(images.fingerprints, learnt) | images.among(self.replay().images)
+        return torch.isin(images.fingerprints, learnt)
 
     def _join(self, parts: list[Labelled]) -> Labelled:
         return Labelled.join([Labelled.empty(self.model.spec.image_size), *parts])

@@ -4,6 +4,7 @@ A commit writes objects, then the version's record, then the pointer, each whole
 So whenever it is killed, the pointer names a version that is complete. Readers need no lock.
 """
 
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -11,13 +12,13 @@ from torch import Tensor
 
 from edgecdl.backbone import Backbone, Weights
 from edgecdl.data.sets import Images, Labelled
-from edgecdl.history import Contents, Round, Version
+from edgecdl.history import Contents, Refusal, Round, Version
 from edgecdl.methods.jobs import Expert
 from edgecdl.model import Head, Model
 from edgecdl.objects import Objects
 from edgecdl.state import Domain, State
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import remove_partial_files, write_atomically
+from edgecdl_runtime.files import numbers_in, remove_partial_files, write_atomically
 from edgecdl_runtime.gmm import Gmm
 from edgecdl_runtime.records import Key, Stored
 
@@ -36,9 +37,15 @@ class _Pointer(Stored):
 class Versions:
     def __init__(self, store: Path) -> None:
         self._records = store / "versions"
+        self._refusals = store / "refusals"
         self._pointer = store / "current.json"
         self._objects = Objects(store / "objects")
         origin = store / "origin.json"
+        if not origin.is_file():
+            raise InputError(
+                f"{store} is missing or incomplete; restore it from a backup, or remove it and "
+                "start afresh with `edgecdl init`"
+            )
         self._origin = _Origin.from_json(origin.read_bytes(), origin)
 
     @staticmethod
@@ -55,7 +62,7 @@ class Versions:
         return self._objects.get_tensors(self._origin.pretrained)
 
     def numbers(self) -> list[int]:
-        return sorted(int(path.stem) for path in self._records.glob("[0-9]*.json"))
+        return numbers_in(self._records, ".json")
 
     def current(self) -> int | None:
         if not self._pointer.exists():
@@ -68,10 +75,26 @@ class Versions:
             raise InputError(f"there is no version {number}; `edgecdl log` lists them")
         return Version.from_json(path.read_bytes(), path)
 
+    def refusals(self) -> list[Refusal]:
+        paths = [self._refusals / f"{n}.json" for n in numbers_in(self._refusals, ".json")]
+        return [Refusal.from_json(path.read_bytes(), path) for path in paths]
+
+    def note_refusal(self, refusal: Refusal) -> None:
+        number = max(numbers_in(self._refusals, ".json"), default=0) + 1
+        write_atomically(self._refusals / f"{number}.json", refusal.to_json())
+
+    def is_pruned(self, number: int) -> bool:
+        return self._pruned(number).exists()
+
     def load(self, number: int | None) -> State:
         """Return a version's state; for None, the state before any round."""
         if number is None:
             return State(Model(self.backbone, self.pretrained()))
+        if self.is_pruned(number):
+            raise InputError(
+                f"version {number} is old, and its weights were pruned; `edgecdl log` shows those "
+                "that remain, and memory.versions sets how many do"
+            )
         contents, tensors = self.record(number).contents, self._objects.get_tensors
         head = Head(self.backbone.width, contents.classes, contents.blocks)
         head.load_state_dict(tensors(contents.head))
@@ -105,19 +128,31 @@ class Versions:
             contents=contents,
         )
         write_atomically(self._records / f"{version.number}.json", version.to_json())
-        self._remove_leftovers()
         self.make_current(version.number)
         return version
 
     def make_current(self, number: int) -> None:
         write_atomically(self._pointer, _Pointer(current=number).to_json())
 
-    def _remove_leftovers(self) -> None:
-        """Remove what killed rounds wrote before their record."""
-        used = {key for number in self.numbers() for key in self.record(number).contents.objects()}
-        self._objects.keep_only(used | {self._origin.pretrained})
-        remove_partial_files(self._records)
-        remove_partial_files(self._pointer.parent)
+    def prune(self, newest: int, keep: Collection[int]) -> None:
+        """Delete old versions' objects, and what killed rounds left. Every record stays.
+
+        The first version, the current one, the `newest` ones and those in `keep` stay whole.
+        """
+        whole = [number for number in self.numbers() if not self.is_pruned(number)]
+        kept = {whole[0], self.current(), *whole[-newest:], *keep}
+        used = {self._origin.pretrained}
+        for number in whole:
+            if number in kept:
+                used |= self.record(number).contents.objects()
+            else:
+                write_atomically(self._pruned(number), b"")
+        self._objects.keep_only(used)
+        for folder in (self._records, self._refusals, self._pointer.parent):
+            remove_partial_files(folder)
+
+    def _pruned(self, number: int) -> Path:
+        return self._records / f"{number}.pruned"
 
 
 def _from_domain(domain: Domain) -> dict[str, Tensor]:
@@ -130,6 +165,7 @@ def _from_domain(domain: Domain) -> dict[str, Tensor]:
         "guard_groups": domain.guard_groups,
         "held_back": domain.held_back.pixels(),
         "trained": domain.trained,
+        "best": domain.best,
     }
 
 
@@ -141,6 +177,7 @@ def _to_domain(tensors: dict[str, Tensor]) -> Domain:
         held_back=Images.of(tensors["held_back"]),
         guard_groups=tensors["guard_groups"],
         trained=tensors["trained"],
+        best=tensors["best"],
     )
 
 

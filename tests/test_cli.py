@@ -21,6 +21,7 @@ BAD_INPUT = [
     ("init other --backbone resnet18.a1_inlk", "did you mean resnet18.a1_in1k?"),
     ("init other --backbone test_vit --weights notes.txt", "not a plain weights file"),
     ("init other --backbone test_vit --weights cnn.safetensors", "does not fit test_vit"),
+    ("log --project clone", "restore it from a backup"),
     ("init project", "exists already"),
     ("predict notes.txt day", "not a model"),
     ("predict missing.onnx day", "does not exist"),
@@ -43,6 +44,7 @@ def desk(tmp_path_factory, learnt, day):
     shutil.copytree(learnt / "project", desk / "project")
     config = shutil.copytree(learnt / "project", desk / "misspelt") / "edgecdl.toml"
     config.write_text("[learn]\nepocs = 3\n")
+    shutil.copytree(learnt / "project", desk / "clone", ignore=shutil.ignore_patterns("store"))
     (desk / "empty").mkdir()
     (desk / "notes.txt").write_text("not a model")
     weights = write_weights(desk / "cnn.safetensors", "test_resnet")
@@ -89,6 +91,7 @@ def test_log_marks_the_current_version(project, dusk):
     where = ("--project", project.folder)
     run_json("learn", dusk, "--domain", "dusk", *where)
     run_json("revert", 1, *where)
+    (project.folder / "store/versions/1 (copy).json").touch()
     listed = [(entry["version"], entry["current"]) for entry in run_json("log", *where)]
     assert listed == [(1, True), (2, False)]
     assert run("log", *where).stdout.splitlines()[1].split()[:2] == ["*", "1"]

@@ -144,3 +144,9 @@ def test_few_images_of_a_known_domain_are_unknown_and_most_of_no_class_are(learn
 
     assert flagged(write_domain(tmp_path / "day", seed=5, per_class=60)) < 0.1
     assert flagged(write_domain(tmp_path / "blank", seed=5, classes=["blank"])) > 0.8
+
+
+def test_frames_are_committed_though_a_program_never_closes_its_device(device, day):
+    program = "import sys, edgecdl_runtime as r; r.Device(sys.argv[1]).predict(sys.argv[2])"
+    subprocess.run([sys.executable, "-c", program, device.state, day / "rows/0.png"], check=True)
+    assert device.status().frames == 1

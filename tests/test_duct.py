@@ -28,7 +28,16 @@ def start(request, tmp_path):
 def job_for(start, domain, data, **settings):
     model, pretrained, experts = start
     config = Config().override(**QUICK).override(duct=settings)
-    return LearnJob(model, domain, data, Labelled.empty(SIZE), pretrained, experts, config)
+    return LearnJob(
+        model,
+        domain,
+        data,
+        Labelled.empty(SIZE),
+        torch.empty(0, dtype=torch.bool),
+        pretrained,
+        experts,
+        config,
+    )
 
 
 def test_class_centres_and_similarity_match_a_hand_computed_case():

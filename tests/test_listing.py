@@ -39,6 +39,8 @@ def test_a_csv_file_as_people_save_it_gives_the_same_entries(root, text):
         ("cat/1.jpg,", "line 2: label is empty"),
         ("cat/1.jpg,cat\ncat/9.jpg,cat", "line 3: .*9.jpg does not exist"),
         ("cat/1.jpg,cat,tabby", "line 2: more cells than columns"),
+        ('cat/1.jpg,"cat\ncat/1.jpg,cat', "line 2: .*quotation marks"),
+        ("cat/1.jpg,c\x1bat", "line 2: .*control characters"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(root, rows, cause):
@@ -53,6 +55,18 @@ def test_splits_are_not_taken_for_classes(tmp_path):
         (tmp_path / split / "cat/1.jpg").touch()
     with pytest.raises(InputError, match="holds splits"):
         read_listing(tmp_path)
+
+
+def test_a_folder_of_sites_is_not_taken_for_new_classes(root):
+    with pytest.raises(InputError, match="holds the class folder deep"):
+        read_listing(root, known=["deep"])
+
+
+def test_system_folders_on_a_card_are_ignored(root):
+    for name in ("lost+found", "$RECYCLE.BIN", "cat/@eaDir"):
+        (root / name).mkdir()
+        (root / name / "9.jpg").touch()
+    assert read_listing(root) == expected(root)
 
 
 def test_two_spellings_of_a_class_are_refused():

@@ -87,9 +87,11 @@ def test_a_damaged_version_cannot_become_current(project, dusk):
 
 
 def test_a_transformer_gets_through_the_whole_loop(tmp_path, day, dusk):
-    project = configure(new_project(tmp_path / "vit", "test_vit"), learn={"epochs": 12})
+    project = configure(
+        new_project(tmp_path / "vit", "test_vit"), learn={"epochs": 12}, gate={"enabled": False}
+    )
     project.learn(day, "day")
-    project.adapt(dusk, "dusk", method="ldaucid")
+    project.adapt(dusk, "dusk")
     assert project.export(tmp_path / "vit.onnx").parity.agreement == 1
 
 

@@ -4,7 +4,7 @@ import logging
 
 import click
 
-from edgecdl.cli import device, host, models
+from edgecdl.cli import device, host, models, rounds
 from edgecdl_runtime.errors import EdgecdlError, MissingExtraError, first_line
 
 
@@ -26,7 +26,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[*host.COMMANDS, *models.COMMANDS, device.device],
+    commands=[*host.COMMANDS, *rounds.COMMANDS, *models.COMMANDS, device.device],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="edgecdl")

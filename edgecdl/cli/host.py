@@ -1,6 +1,5 @@
-"""Commands that work on a project."""
+"""Commands that set a project up, and take models and enrolments out of it."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,21 +18,6 @@ from edgecdl.cli.common import (
     show,
     table,
 )
-from edgecdl.history import Version
-
-
-def _round_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        json_option,
-        project_option,
-        seed_option,
-        device_option,
-        click.option("--epochs", type=click.IntRange(1), help="Default: from edgecdl.toml."),
-        click.option("--method", help="Default: from edgecdl.toml."),
-        click.option("--domain", required=True, help="The site, season or camera. May be reused."),
-    ):
-        command = option(command)
-    return command
 
 
 @click.command()
@@ -78,72 +62,6 @@ def init(folder: Path, as_json: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("data", type=PATH)
-@_round_options
-def learn(data: Path, project: Path, as_json: bool, **options: Any) -> None:
-    """Train on labelled images: class folders or a CSV file.
-
-    Example: edgecdl learn photos/day --domain day
-    """
-    _show_round(open_project(project).learn(data, **options), as_json)
-
-
-@click.command()
-@click.argument("data", type=PATH, nargs=-1, required=True)
-@_round_options
-def adapt(data: tuple[Path, ...], project: Path, as_json: bool, **options: Any) -> None:
-    """Train on unlabelled images: folders or packs.
-
-    Example: edgecdl adapt card/DCIM gate-1.pack --domain night
-    """
-    _show_round(open_project(project).adapt(data, **options), as_json)
-
-
-@click.command()
-@project_option
-@json_option
-def log(project: Path, as_json: bool) -> None:
-    """List the versions; * marks the current one.
-
-    Example: edgecdl log
-    """
-    opened = open_project(project)
-    current, versions = opened.versions.current(), opened.log()
-    header = ["", "version", "from", "round", "domain", "method", "images", "guard accuracy"]
-    rows = [
-        [
-            "*" * (version.number == current),
-            version.number,
-            version.parent or "-",
-            version.round.kind,
-            version.round.domain,
-            version.round.method,
-            version.round.images,
-            _guard_summary(version),
-        ]
-        for version in versions
-    ]
-    show(
-        as_json,
-        [_describe(version) | {"current": version.number == current} for version in versions],
-        table([header, *rows]) if rows else "No versions yet; `edgecdl learn` makes the first.",
-    )
-
-
-@click.command()
-@click.argument("version", type=int)
-@project_option
-@json_option
-def revert(version: int, project: Path, as_json: bool) -> None:
-    """Make VERSION current. No version is deleted.
-
-    Example: edgecdl revert 2
-    """
-    record = open_project(project).revert(version)
-    show(as_json, _describe(record), f"Version {version} is current.")
-
-
-@click.command()
 @output_option
 @click.option("--check-with", type=PATH, help="Images for the check. Default: the stored ones.")
 @project_option
@@ -182,30 +100,4 @@ def enroll(name: str, output: Path, domain: str | None, project: Path, as_json: 
     )
 
 
-def _show_round(version: Version, as_json: bool) -> None:
-    made = version.round
-    skipped = f" UNREADABLE images skipped: {made.unreadable}." if made.unreadable else ""
-    show(
-        as_json,
-        _describe(version),
-        f"Version {version.number} is current: {made.method} on {made.images} images of "
-        f"{made.domain}, {made.seconds:.0f} s on {made.device}.{skipped}\n"
-        f"Guard accuracy: {_guard_summary(version)}",
-    )
-
-
-def _describe(version: Version) -> dict[str, object]:
-    return {
-        "version": version.number,
-        "parent": version.parent,
-        "classes": version.contents.classes,
-        "guard_accuracy": version.guard_accuracy,
-        **version.round.model_dump(),
-    }
-
-
-def _guard_summary(version: Version) -> str:
-    return ", ".join(f"{name} {percent(share)}" for name, share in version.guard_accuracy.items())
-
-
-COMMANDS = [demo, init, learn, adapt, log, revert, export, enroll]
+COMMANDS = [demo, init, export, enroll]

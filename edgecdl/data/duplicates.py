@@ -1,22 +1,26 @@
 """Find near-duplicates among sets of images, in memory that grows with one set only."""
 
+from typing import Generic, TypeVar
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from edgecdl.data.sets import Images
+from edgecdl.data.sets import Images, Labelled
 from edgecdl_runtime.thumbnails import SIDE, TOLERANCE, thumbnail
 
+_Set = TypeVar("_Set", Images, Labelled)
 
-class Lookalikes:
-    """An index of one set of images."""
 
-    def __init__(self, images: Images) -> None:
-        self._tree = KDTree(_thumbnails(images))
+class Lookalikes(Generic[_Set]):
+    """An index of one set of images. Labelled ones are alike only if their labels are the same."""
 
-    def of(self, images: Images) -> Tensor:
+    def __init__(self, images: _Set) -> None:
+        self._tree: KDTree = KDTree(_thumbnails(images))
+
+    def of(self, images: _Set) -> Tensor:
         """Return which indexed images are near-duplicates of any of `images`."""
         found = torch.zeros(self._tree.n, dtype=torch.bool)
         for cells in _thumbnails(images):
@@ -24,7 +28,9 @@ class Lookalikes:
         return found
 
 
-def _thumbnails(images: Images) -> NDArray[np.float64]:
+def _thumbnails(images: Images | Labelled) -> NDArray[np.float64]:
+    if isinstance(images, Labelled):
+        return np.column_stack([_thumbnails(images.images), 2 * TOLERANCE * images.labels.numpy()])
     cells = np.empty((len(images), 3 * SIDE**2))
     for index, row in enumerate(images.rows.tolist()):
         cells[index] = thumbnail(images.store[row].numpy())

@@ -1,6 +1,6 @@
 """Hold images out of training: labelled ones for the guard set, and a share of each stream.
 
-Invariants: a guard image was never trained on with its label; neither it, its near-duplicates
+Invariants: a guard image was never trained on; neither it, its near-duplicates
 nor the rest of its group is trained on afterwards; and a class keeps half its images to train on.
 """
 
@@ -38,7 +38,7 @@ def split_guard(
     wanted = (config.guard_share * counts).round().long().minimum(room)
     tries = _TRIES_PER_IMAGE * wanted
     guard, out = torch.zeros(2, len(data), dtype=torch.bool)
-    lookalikes = Lookalikes(data.images)
+    lookalikes = Lookalikes(data)
     for index, label in enumerate(data.labels.tolist()):
         if wanted[label] <= 0 or tries[label] <= 0 or out[index] or trained[index]:
             continue
@@ -50,7 +50,7 @@ def split_guard(
         chosen = members.clone()
         labels = data.labels[members]
         chosen[members] = rank_within_class(labels, torch.zeros(len(labels))) < room[labels]
-        related = members | lookalikes.of(data.images[chosen])
+        related = members | lookalikes.of(data[chosen])
         lost = data.labels[out | related].bincount(minlength=len(held))
         if trained[related].any() or (2 * lost > counts).any():
             continue

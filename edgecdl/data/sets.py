@@ -65,6 +65,12 @@ class Labelled:
     def __getitem__(self, selection: Tensor | slice) -> "Labelled":
         return Labelled(self.images[selection], self.labels[selection])
 
+    def corrected(self, by: "Labelled") -> "Labelled":
+        """Return this set, with the labels of `by` for the images that it has too."""
+        given = dict(zip(by.images.fingerprints.tolist(), by.labels.tolist(), strict=True))
+        pairs = zip(self.images.fingerprints.tolist(), self.labels.tolist(), strict=True)
+        return Labelled(self.images, self.labels.new_tensor([given.get(*pair) for pair in pairs]))
+
 
 def rank_within_class(labels: Tensor, scores: Tensor) -> Tensor:
     """Return each item's place in its class, 0 for the lowest score; ties go to the earlier."""

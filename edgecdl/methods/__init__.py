@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
-from edgecdl.methods import duct, ldaucid
+from edgecdl.methods import duct, duct_plus, ldaucid, ldaucid_plus
 from edgecdl.methods.jobs import AdaptJob, LearnJob
 
-LEARN: dict[str, Callable[[LearnJob], None]] = {"duct": duct.learn}
-ADAPT: dict[str, Callable[[AdaptJob], None]] = {"ldaucid": ldaucid.adapt}
+LEARN: dict[str, Callable[[LearnJob], None]] = {"duct+": duct_plus.learn, "duct": duct.learn}
+ADAPT: dict[str, Callable[[AdaptJob], None]] = {
+    "ldaucid+": ldaucid_plus.adapt,
+    "ldaucid": ldaucid.adapt,
+}

@@ -8,6 +8,9 @@ from torch.nn.functional import affine_grid, grid_sample
 
 from edgecdl.config import Training
 
+_STRONG_AREA = (0.5, 1.1)
+_STRONG_TILT = math.radians(15)
+
 
 def uniform(count: int, low: float, high: float) -> Tensor:
     return low + (high - low) * torch.rand(count)
@@ -19,14 +22,26 @@ def crop(images: Tensor, config: Training) -> Tensor:
     area = uniform(count, config.min_crop, 1)
     aspect = uniform(count, math.log(3 / 4), math.log(4 / 3)).exp()
     sides = torch.stack([area * aspect, area / aspect], 1).sqrt().clamp(max=1)
-    centres = (1 - sides) * (2 * torch.rand(count, 2) - 1)
-    if config.flip:
-        sides[:, 0] *= torch.where(torch.rand(count) < 0.5, -1, 1)
-    return warp(images, torch.cat([sides.diag_embed(), centres[..., None]], 2))
+    return _warp(images, sides, torch.zeros(count), 1 - sides, config.flip)
 
 
-def warp(images: Tensor, matrices: Tensor) -> Tensor:
-    """Resample each image through its (2, 3) affine map from output to input coordinates."""
+def distort(images: Tensor, config: Training) -> Tensor:
+    """As `crop`, but also tilted, and sometimes reaching past the frame."""
+    count = len(images)
+    area = uniform(count, *_STRONG_AREA)
+    aspect = uniform(count, math.log(3 / 4), math.log(4 / 3)).exp()
+    sides = torch.stack([area * aspect, area / aspect], 1).sqrt()
+    tilts = uniform(count, -_STRONG_TILT, _STRONG_TILT)
+    return _warp(images, sides, tilts, (1 - sides).abs().clamp(min=0.08), config.flip)
+
+
+def _warp(images: Tensor, sides: Tensor, tilts: Tensor, reach: Tensor, flip: bool) -> Tensor:
+    """Resample windows with `sides` (N, 2), whose centres lie within `reach` (N, 2)."""
+    centres = reach * (2 * torch.rand(len(images), 2) - 1)
+    if flip:
+        sides[:, 0] *= torch.where(torch.rand(len(images)) < 0.5, -1, 1)
+    turns = torch.stack([tilts.cos(), -tilts.sin(), tilts.sin(), tilts.cos()], 1).view(-1, 2, 2)
+    matrices = torch.cat([turns * sides[:, None], centres[..., None]], 2)
     planes = images.permute(0, 3, 1, 2).float()
     grid = affine_grid(matrices.to(planes.device), list(planes.shape), align_corners=False)
     return grid_sample(planes, grid, padding_mode="border", align_corners=False).permute(0, 2, 3, 1)

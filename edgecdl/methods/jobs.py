@@ -7,7 +7,7 @@ from torch import Tensor
 from edgecdl.backbone import Weights
 from edgecdl.config import Config
 from edgecdl.data.sets import Images, Labelled
-from edgecdl.model import Model
+from edgecdl.model import Model, Witness
 from edgecdl_runtime.gmm import Gmm
 
 
@@ -27,6 +27,7 @@ class LearnJob:
     domain: str
     data: Labelled
     replay: Labelled
+    trusted: Tensor  # for each replay image, whether the user gave its label
     pretrained: Weights
     experts: dict[str, Expert]  # by domain; updated in place
     config: Config
@@ -36,6 +37,8 @@ class LearnJob:
 class AdaptJob:
     model: Model
     images: Images
+    witness: Witness
     replay: Labelled
+    trusted: Tensor  # for each replay image, whether the user gave its label
     gmm: Gmm
     config: Config

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from edgecdl.config import Ldaucid
 from edgecdl.methods.jobs import AdaptJob
-from edgecdl.methods.training import Trainer, batches, steps_per_epoch
+from edgecdl.methods.training import Trainer, batches, replay_batches, steps_per_epoch
 from edgecdl.model import Head
 from edgecdl_runtime.errors import NumericalError
 from edgecdl_runtime.gmm import Gmm
@@ -28,7 +28,7 @@ def adapt(job: AdaptJob) -> None:
     trainer = Trainer(model, job.config.training)
     pseudo = PseudoData(job.gmm, model.head, job.config.ldaucid.confidence)
     order = batches(len(job.images), config.batch_size)
-    replay_order = batches(len(job.replay), config.batch_size // 2)
+    replay_order = replay_batches(job.trusted, config.batch_size // 2)
 
     def loss_at(_: int) -> Tensor:
         images, replay = job.images[next(order)], job.replay[next(replay_order)]

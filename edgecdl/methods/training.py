@@ -4,17 +4,22 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from timm.layers import PatchDropout
+from timm.models import VisionTransformer
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from edgecdl.config import Training
 from edgecdl.data.sets import Images
-from edgecdl.methods.augment import crop
+from edgecdl.methods.augment import crop, distort
+from edgecdl.methods.styles import restyle
 from edgecdl.model import Model
 from edgecdl_runtime.errors import InputError, NumericalError
 
+SMOOTHING = 0.05  # of labels on strong views, which may have lost their subject
 _EMBED_BATCH = 64
 _WARM_UP = 0.1  # share of the steps over which the rate rises
 _MAX_GRADIENT_NORM = 5.0
@@ -40,6 +45,15 @@ def batches(count: int, batch_size: int) -> Iterator[Tensor]:
         yield from torch.randperm(count).tensor_split(steps_per_epoch(count, batch_size))
 
 
+def replay_batches(trusted: Tensor, batch_size: int) -> Iterator[Tensor]:
+    """Yield batches of replay indices. Half of each is `trusted`, however many others there are."""
+    pools = [pool for pool in (trusted.nonzero()[:, 0], (~trusted).nonzero()[:, 0]) if len(pool)]
+    orders = [batches(len(pool), math.ceil(batch_size / len(pools))) for pool in pools]
+    while True:
+        parts = [pool[next(order)] for pool, order in zip(pools, orders, strict=True)]
+        yield torch.cat([torch.empty(0, dtype=torch.long), *parts])
+
+
 def steps_per_epoch(count: int, batch_size: int) -> int:
     return max(1, math.ceil(count / batch_size))
 
@@ -59,10 +73,14 @@ def embed_all(model: Model, images: Images, *, mixed: bool = False) -> Tensor:
 
 
 @torch.no_grad()
-def classify(model: Model, images: Images) -> Tensor:
-    """Return each image's predicted class (N,), on the CPU, computed in FP32 as when deployed."""
+def logits_of(model: Model, images: Images) -> Tensor:
+    """Return the images' logits (N, C), on the CPU, computed in FP32 as when deployed."""
     parts = embed_all(model, images).split(_EMBED_BATCH)
-    return torch.cat([model.head(part).argmax(1).cpu() for part in parts])
+    return torch.cat([model.head(part).cpu() for part in parts])
+
+
+def classify(model: Model, images: Images) -> Tensor:
+    return logits_of(model, images).argmax(1)
 
 
 @dataclass(frozen=True)
@@ -89,6 +107,22 @@ class Trainer:
     def view(self, images: Images) -> Tensor:
         """Return a random crop of each image, on the model's device."""
         return crop(images.pixels().to(self.model.device), self.config)
+
+    def strong_view(self, images: Images, strength: float = 1) -> Tensor:
+        """Return a tilted crop of each image; `strength` scales how many are also restyled."""
+        cropped = distort(images.pixels().to(self.model.device), self.config)
+        return restyle(cropped, strength * self.config.styles)
+
+    def embed_sparsely(self, pixels: Tensor) -> Tensor:
+        """As `embed`, but a plain ViT sees only some patches of each image, which saves time."""
+        backbone: Any = self.model.backbone
+        if not isinstance(self.model.backbone, VisionTransformer):
+            return self.embed(pixels)
+        backbone.patch_drop = PatchDropout(self.config.patch_dropout, backbone.num_prefix_tokens)
+        try:
+            return self.embed(pixels)
+        finally:
+            backbone.patch_drop = nn.Identity()
 
     def embed(self, pixels: Tensor) -> Tensor:
         """Embed with gradients. Only the backbone runs in mixed precision; losses stay in FP32."""

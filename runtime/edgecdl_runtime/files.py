@@ -47,6 +47,11 @@ def check_output(path: Path) -> None:
         raise InputError(f"the folder {path.parent} does not exist; create it or write elsewhere")
 
 
+def numbers_in(folder: Path, suffix: str) -> list[int]:
+    """Return, ascending, each N for which `folder` holds the file N + `suffix`."""
+    return sorted(int(path.stem) for path in folder.glob(f"*{suffix}") if path.stem.isdecimal())
+
+
 def remove_partial_files(folder: Path) -> None:
     """Remove what killed writers left in `folder`. Hold its lock while calling this."""
     for partial in folder.glob(f".*{_PARTIAL}"):

@@ -18,9 +18,11 @@ Pixels = NDArray[np.uint8]
 Picture = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
 Color = Literal["rgb", "bgr"]
 
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
 SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pnm"}
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
+    | {".ppm", ".pgm", ".pnm"}
+    | {".avif", ".heic", ".heif"}  # not read, but reported as unreadable rather than passed over
 )
 
 

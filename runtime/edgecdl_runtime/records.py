@@ -58,7 +58,8 @@ class Record(BaseModel):
             problem = min(error.errors(), key=lambda problem: problem["loc"] != ("schema",))
             where = "".join(f"{part}: " for part in problem["loc"])
             cause = problem["msg"].removeprefix("Value error, ")
-            raise FormatError(f"{origin} cannot be read ({where}{cause})") from None
+            remedy = "" if where == "schema: " else "; get an unedited copy"
+            raise FormatError(f"{origin} cannot be read ({where}{cause}){remedy}") from None
 
 
 class Stored(Record):

@@ -6,16 +6,16 @@ from pathlib import Path
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.images import SUFFIXES
 
+_SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
+
 
 def find_images(path: Path) -> list[Path]:
     """Return the file `path` itself, or the images at any depth of that folder, in name order."""
     if not path.exists():
-        raise InputError(f"{path} does not exist; check the path")
+        raise InputError(f"{path} does not exist; name a local file or folder")
     found = list(walk(path)) if path.is_dir() else [path]
     if not found:
-        raise InputError(
-            f"{path} holds no images; expected files that end in {', '.join(sorted(SUFFIXES))}"
-        )
+        raise InputError(f"{path} holds no images; expected files such as .jpg, .png or .tif")
     return found
 
 
@@ -24,7 +24,7 @@ def visible(folder: Path) -> list[Path]:
     return sorted(
         entry
         for entry in folder.iterdir()
-        if not entry.name.startswith(".") and entry.name != "__MACOSX"
+        if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS
     )
 
 

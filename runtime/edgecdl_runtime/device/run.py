@@ -20,6 +20,7 @@ from edgecdl_runtime.gmm import Gmm
 from edgecdl_runtime.images import Color, Picture, encode, prepare
 
 _FRAMES_PER_COMMIT = 64
+_SECONDS_TO_COMMIT = 2.0
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Status:
 
 
 class Device:
-    """An enrolled device. Use it in a `with` block, or call `flush`, to keep the last frames."""
+    """An enrolled device. Threads may share one. Leaving a `with` block commits the last frames."""
 
     def __init__(self, state_dir: str | os.PathLike[str]) -> None:
         self.state = Path(state_dir)
@@ -46,6 +47,7 @@ class Device:
         self._classifier: Classifier | None = None
         self._release: int | None = None
         self._pending: list[tuple[Prediction, bytes]] = []
+        self._timer: threading.Timer | None = None
 
     @classmethod
     def init(
@@ -76,11 +78,18 @@ class Device:
             self._pending.append((prediction, encode(pixels)))
             if len(self._pending) >= _FRAMES_PER_COMMIT:
                 self.flush()
+            elif self._timer is None:
+                self._timer = threading.Timer(_SECONDS_TO_COMMIT, self.flush)
+                self._timer.daemon = False  # so Python does not exit before it has run
+                self._timer.start()
             return prediction
 
     def flush(self) -> None:
         """Commit the frames classified so far to the buffer."""
         with self._lock:
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
             pending, self._pending = self._pending, []
             if not pending or self._classifier is None:
                 return

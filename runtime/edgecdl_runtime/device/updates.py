@@ -4,7 +4,13 @@ from pathlib import Path
 
 from edgecdl_runtime.classifier import Classifier
 from edgecdl_runtime.errors import FormatError
-from edgecdl_runtime.files import read_file, remove_partial_files, sole_writer, write_atomically
+from edgecdl_runtime.files import (
+    numbers_in,
+    read_file,
+    remove_partial_files,
+    sole_writer,
+    write_atomically,
+)
 from edgecdl_runtime.formats.bundle import SUFFIX, Bundle
 
 
@@ -38,12 +44,12 @@ class Updates:
             Classifier(bundle)  # runs the probes
             write_atomically(self._path(release), data)
             remove_partial_files(self._folder)
-            for old in sorted(self._releases())[:-2]:  # the previous model stays
+            for old in self._releases()[:-2]:  # the previous model stays
                 self._path(old).unlink()
         return bundle
 
     def _releases(self) -> list[int]:
-        return [int(path.stem) for path in self._folder.glob(f"*{SUFFIX}") if path.stem.isdecimal()]
+        return numbers_in(self._folder, SUFFIX)
 
     def _path(self, release: int) -> Path:
         return self._folder / f"{release}{SUFFIX}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nacl.signing import SigningKey
 
 from edgecdl_runtime.errors import FormatError
-from edgecdl_runtime.formats.archive import MANIFEST, read_archive, write_archive
+from edgecdl_runtime.formats.archive import MAGIC, MANIFEST, read_archive, write_archive
 from edgecdl_runtime.formats.card import Card
 from edgecdl_runtime.records import Array, Record, Stored
 
@@ -38,6 +38,8 @@ class Bundle:
     @classmethod
     def from_bytes(cls, data: bytes, origin: str, project: str | None = None) -> "Bundle":
         """Check that the bundle is intact and, given a project's public key, that it signed it."""
+        if not data.startswith(MAGIC):
+            raise FormatError(f"{origin} is not a bundle; run `edgecdl export -o FILE{SUFFIX}`")
         archive = read_archive(data, origin)
         if project not in (None, archive.signer):
             raise FormatError(

@@ -47,7 +47,7 @@ class Pack:
     ) -> "Pack":
         """Open a pack with the project's `key`; `device_key` gives an enrolled device's own."""
         if not data.startswith(MAGIC):
-            raise FormatError(f"{origin} is not a pack; make one with `edgecdl device pack`")
+            raise FormatError(f"{origin} is not a pack or an image; name packs, images or folders")
         try:
             opened = SealedBox(key.to_curve25519_private_key()).decrypt(data[len(MAGIC) :])
         except CryptoError:

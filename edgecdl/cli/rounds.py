@@ -1,0 +1,165 @@
+"""Commands that run rounds, and show or change their history."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edgecdl.cli.common import (
+    PATH,
+    device_option,
+    json_option,
+    open_project,
+    percent,
+    project_option,
+    seed_option,
+    show,
+    table,
+)
+from edgecdl.history import Refusal, RefusedError, Round, Version
+
+_REFUSED = 3  # the exit code
+
+
+def _round_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        json_option,
+        project_option,
+        seed_option,
+        device_option,
+        click.option("--epochs", type=click.IntRange(1), help="Default: from edgecdl.toml."),
+        click.option("--method", help="Default: from edgecdl.toml."),
+        click.option("--domain", required=True, help="The site, season or camera. May be reused."),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.argument("data", type=PATH)
+@_round_options
+def learn(data: Path, project: Path, as_json: bool, **options: Any) -> None:
+    """Train on labelled images: class folders or a CSV file.
+
+    Example: edgecdl learn photos/day --domain day
+    """
+    _run_round(lambda: open_project(project).learn(data, **options), as_json)
+
+
+@click.command()
+@click.argument("data", type=PATH, nargs=-1, required=True)
+@_round_options
+def adapt(data: tuple[Path, ...], project: Path, as_json: bool, **options: Any) -> None:
+    """Train on unlabelled images: folders or packs.
+
+    Example: edgecdl adapt card/DCIM gate-1.pack --domain night
+    """
+    _run_round(lambda: open_project(project).adapt(data, **options), as_json)
+
+
+@click.command()
+@project_option
+@json_option
+def log(project: Path, as_json: bool) -> None:
+    """List the versions and the refused candidates; * marks the current version.
+
+    Example: edgecdl log
+    """
+    opened = open_project(project)
+    entries: list[Version | Refusal] = [*opened.log(), *opened.versions.refusals()]
+    entries.sort(key=_place)
+    current, listed = opened.versions.current(), []
+    rows: list[list[object]] = [
+        ["", "version", "from", "round", "domain", "method", "images", "outcome"]
+    ]
+    for entry in entries:
+        made, number = entry.round, entry.number if isinstance(entry, Version) else None
+        is_current = number is not None and number == current
+        pruned = number is not None and opened.versions.is_pruned(number)
+        listed.append(_describe(entry) | {"current": is_current, "pruned": pruned})
+        name = f"{number} (pruned)" if pruned else number or "refused"
+        outcome = " ".join(entry.reasons) if isinstance(entry, Refusal) else _guard(entry)
+        rows.append(
+            [
+                "*" * is_current,
+                name,
+                entry.parent or "-",
+                made.kind,
+                made.domain,
+                made.method,
+                made.images,
+                outcome,
+            ]
+        )
+    show(
+        as_json,
+        listed,
+        table(rows) if listed else "No versions yet; `edgecdl learn` makes the first.",
+    )
+
+
+@click.command()
+@click.argument("version", type=int)
+@project_option
+@json_option
+def revert(version: int, project: Path, as_json: bool) -> None:
+    """Make VERSION current. The next round starts from it.
+
+    Example: edgecdl revert 2
+    """
+    record = open_project(project).revert(version)
+    show(as_json, _describe(record), f"Version {version} is current.")
+
+
+def _run_round(run: Callable[[], Version], as_json: bool) -> None:
+    try:
+        version = run()
+    except RefusedError as error:
+        refusal = error.refusal
+        verdict = f"The gate refused the candidate, so version {refusal.parent} stays current."
+        lines = [verdict, *(f"- {reason}" for reason in refusal.reasons), *_notes(refusal.round)]
+        show(as_json, _describe(refusal), "\n".join(lines))
+        raise click.exceptions.Exit(_REFUSED) from None
+    made = version.round
+    verdict = (
+        f"Version {version.number} is current: {made.method} on {made.images} images of "
+        f"{made.domain}, with {made.held_out} held out; {made.seconds:.0f} s on {made.device}."
+    )
+    show(as_json, _describe(version), "\n".join([verdict, *_notes(made), _guard(version)]))
+
+
+def _notes(made: Round) -> Iterator[str]:
+    if made.new_classes:
+        yield f"New classes: {', '.join(made.new_classes)}"
+    if made.unreadable:
+        yield f"UNREADABLE images skipped: {made.unreadable}"
+
+
+def _place(entry: Version | Refusal) -> tuple[int, bool]:
+    """Order by number, not by the clock. A refusal follows the version that stayed current."""
+    return (entry.number, False) if isinstance(entry, Version) else (entry.parent or 0, True)
+
+
+def _describe(entry: Version | Refusal) -> dict[str, object]:
+    accepted = (
+        {"version": entry.number, "classes": entry.contents.classes}
+        if isinstance(entry, Version)
+        else {}
+    )
+    return {
+        "version": None,
+        "parent": entry.parent,
+        "reasons": entry.reasons if isinstance(entry, Refusal) else [],
+        "guard_accuracy": entry.guard_accuracy,
+        **accepted,
+        **entry.round.model_dump(),
+    }
+
+
+def _guard(version: Version) -> str:
+    shares = (f"{name} {percent(share)}" for name, share in version.guard_accuracy.items())
+    return f"Guard accuracy: {', '.join(shares)}"
+
+
+COMMANDS = [learn, adapt, log, revert]

@@ -1,0 +1,101 @@
+"""Measure what the gate decides from."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from edgecdl.data.duplicates import Lookalikes
+from edgecdl.data.sets import Images, Labelled
+from edgecdl.gate import GuardEvidence, StreamEvidence
+from edgecdl.methods.duct import class_centres
+from edgecdl.methods.pseudo_labels import breadth
+from edgecdl.methods.training import classify, embed_all, logits_of
+from edgecdl.model import Model
+from edgecdl.state import State
+
+_WITNESSED = 200  # most changed predictions that the witness is asked about
+
+
+@dataclass(frozen=True)
+class Before:
+    """How the current version sees a stream."""
+
+    labels: Tensor
+    sure: Tensor  # which it separates more clearly than it does half of the labelled images
+
+    @classmethod
+    def of(cls, state: State, stream: Images) -> "Before":
+        logits = logits_of(state.model, stream)
+        usual = _margins(logits_of(state.model, _labelled(state).images))
+        return cls(logits.argmax(1), _margins(logits) > (usual.median() if len(usual) else np.inf))
+
+
+def count_different(images: Images, enough: int) -> int:
+    """Count images that are not near-duplicates of each other, stopping at `enough`."""
+    lookalikes, left = Lookalikes(images), torch.ones(len(images), dtype=torch.bool)
+    for count in range(enough):
+        if not left.any():
+            return count
+        left &= ~lookalikes.of(images[left.nonzero()[0]])
+    return enough
+
+
+def note_best(state: State) -> None:
+    """Before training, keep for each domain the better of its best and the current predictions."""
+    if not state.model.head.blocks:
+        return
+    for name, domain in state.domains.items():
+        now = classify(state.model, domain.guard.images)
+        best = torch.cat([domain.best, now[len(domain.best) :]])  # the guard set may have grown
+        hits = [int((labels == domain.guard.labels).sum()) for labels in (now, best)]
+        state.domains[name] = replace(domain, best=best if hits[1] > hits[0] else now)
+
+
+def on_guard(state: State) -> list[GuardEvidence]:
+    found = []
+    for name, domain in state.domains.items():
+        if len(guard := domain.guard):
+            now = classify(state.model, guard.images) == guard.labels
+            best = domain.best == guard.labels if len(domain.best) else now
+            classes = np.array(state.model.head.classes)[guard.labels.numpy()]
+            found.append(GuardEvidence(name, classes, best.numpy(), now.numpy()))
+    return found
+
+
+def on_stream(
+    state: State, name: str, stream: Images, before: Before, witness: Model
+) -> StreamEvidence:
+    after, classes = classify(state.model, stream), len(state.model.head.classes)
+    held, changed = stream.among(state.domains[name].held_back), after != before.labels
+    asked = changed.nonzero()[:_WITNESSED, 0]
+    votes = _nearest_class(witness, _labelled(state), stream[asked])
+    return StreamEvidence(
+        verified=len(state.domains[name].guard) >= 2 * classes,
+        breadth=breadth(after, classes),
+        held_back=int(held.sum()),
+        held_back_breadth=(breadth(before.labels[held], classes), breadth(after[held], classes)),
+        overturned=float((changed & before.sure).double().mean()),
+        witness=(int((votes == after[asked]).sum()), int((votes == before.labels[asked]).sum())),
+    )
+
+
+def _labelled(state: State) -> Labelled:
+    return Labelled.join([state.guard(), state.replay()[state.trusted()]])
+
+
+def _margins(logits: Tensor) -> Tensor:
+    best, second = logits.topk(2).values.unbind(1)
+    return best - second
+
+
+def _nearest_class(witness: Model, labelled: Labelled, images: Images) -> Tensor:
+    """Return the class whose centre is nearest to each image; −1 if nothing has a label."""
+    if not len(labelled) or not len(images):
+        return torch.full((len(images),), -1)
+    labels, targets = labelled.labels.unique(return_inverse=True)
+    centres = normalize(class_centres(embed_all(witness, labelled.images).cpu(), targets))
+    nearest: Tensor = labels[(embed_all(witness, images).cpu() @ centres.T).argmax(1)]
+    return nearest

@@ -1,0 +1,96 @@
+"""Decide from numbers whether a candidate may become current. No I/O, and no model.
+
+Each rule returns its reasons for refusing, in plain words. Invariants:
+
+- A domain is compared with its best score so far, so small losses cannot add up.
+- A candidate's confidence is never evidence in its favour.
+- Where nothing can verify a risky change, the candidate is refused.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.stats import binom
+
+from edgecdl.config import Gate
+
+_WITNESS_RISK = 0.05
+_MAX_OVERTURNED = 0.02  # share of a stream
+_COLLAPSE = 0.5  # share of its breadth that a candidate must keep on held-back images
+_FEWEST_HELD_BACK = 20  # fewer images than this show no breadth to compare
+
+
+@dataclass(frozen=True)
+class GuardEvidence:
+    """For each guard image of a domain: its class, and whether each model has it right."""
+
+    domain: str
+    classes: NDArray[np.str_]
+    best: NDArray[np.bool_]
+    now: NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class StreamEvidence:
+    verified: bool  # the stream's domain has guard images
+    breadth: float  # of the candidate's predictions, from 0 (one class) to 1 (all equally)
+    held_back: int
+    held_back_breadth: tuple[float, float]  # the current version's, then the candidate's
+    overturned: float  # share of the images that the current version was sure of, now changed
+    witness: tuple[int, int]  # changed predictions where it sides with, and against, the candidate
+
+
+def sign_test(wins: int, losses: int) -> float:
+    """Return the chance of so many wins among the pairs that differ, if each were a coin toss."""
+    return float(binom.sf(wins - 1, wins + losses, 0.5))
+
+
+def judge_size(different: int, config: Gate) -> list[str]:
+    if different >= config.min_images:
+        return []
+    return [
+        f"The stream has too few different images: {different}, where a round needs "
+        f"{config.min_images}. Gather more."
+    ]
+
+
+def judge_guard(domains: Sequence[GuardEvidence], risk: float) -> list[str]:
+    """McNemar's exact test for each domain and, sharing its risk, for each of its classes."""
+    reasons = []
+    for found in domains:
+        names = np.unique(found.classes)
+        parts = [(found.domain, np.ones_like(found.now), risk)]
+        parts += [
+            (f"{name} in {found.domain}", found.classes == name, risk / len(names))
+            for name in names
+        ]
+        for title, part, allowed in parts:
+            best, now = found.best[part], found.now[part]
+            chance = sign_test(int((best & ~now).sum()), int((now & ~best).sum()))
+            if chance < allowed:
+                reasons.append(
+                    f"On {title}, {now.sum()} of {len(now)} guard images are right, down from "
+                    f"{best.sum()} at best (p = {chance:.1g})."
+                )
+    return reasons
+
+
+def judge_stream(found: StreamEvidence, config: Gate) -> list[str]:
+    reasons = []
+    before, after = found.held_back_breadth
+    if found.held_back >= _FEWEST_HELD_BACK and after < _COLLAPSE * before:
+        reasons.append("Its predictions on the held-back images collapse onto a few classes.")
+    if found.overturned > _MAX_OVERTURNED:
+        reasons.append(
+            f"It overturns predictions that the current version is sure of, on "
+            f"{found.overturned:.0%} of the stream."
+        )
+    supported = found.verified or sign_test(*found.witness) < _WITNESS_RISK
+    if found.breadth < config.min_breadth and not supported:
+        reasons.append(
+            "The stream seems to hold only a few of the classes, or none, and nothing shows that "
+            "the candidate is better on it. Gather a wider mix, or label some of it for `learn`."
+        )
+    return reasons

@@ -1,0 +1,63 @@
+"""Keep what a state remembers in step with its model and with the user's labels."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from edgecdl.config import Memory
+from edgecdl.data.sets import Images, Labelled
+from edgecdl.methods.consolidation import select_replay, unknown_threshold, update_gmm
+from edgecdl.methods.training import embed_all
+from edgecdl.state import State
+
+
+def take_labels(state: State, data: Labelled) -> None:
+    """Give stored images that come again their latest label, so that mistakes can be mended."""
+    for name, domain in state.domains.items():
+        state.domains[name] = replace(
+            domain,
+            guard=domain.guard.corrected(data),
+            replay=domain.replay.corrected(data),
+            trusted=domain.trusted | domain.replay.images.among(data.images),
+            held_back=domain.held_back[~domain.held_back.among(data.images)],
+        )
+
+
+@torch.no_grad()
+def consolidate(
+    state: State, name: str, images: Images, given: Tensor | None, config: Memory
+) -> None:
+    """Refit the GMM and the `unknown` threshold to the new model, and choose replay images."""
+    model, domain = state.model, state.domain(name)
+    fresh = embed_all(model, images)
+    labels = model.head(fresh).argmax(1).cpu() if given is None else given
+
+    # An image that comes again is labelled afresh, unless the user gave its label.
+    stays = ~domain.replay.images.among(images) | domain.trusted
+    old, old_trusted = domain.replay[stays], domain.trusted[stays]
+    new = ~images.among(old.images)
+    others = [known.replay for other, known in state.domains.items() if other != name]
+    remembered = Labelled.join([old, *others])
+    all_embeddings = torch.cat([fresh.cpu()[new], embed_all(model, remembered.images).cpu()])
+    all_labels = torch.cat([labels[new], remembered.labels])
+    classes = len(model.head.classes)
+    state.gmm = update_gmm(state.gmm, model.digest(), all_embeddings, all_labels, classes)
+    unseen = [
+        torch.cat([embed_all(model, known.guard.images), embed_all(model, known.held_back)]).cpu()
+        for known in state.domains.values()
+    ]
+    state.unknown_above = unknown_threshold(state.gmm, [all_embeddings, *unseen])
+
+    trusted = torch.cat([torch.full((int(new.sum()),), given is not None), old_trusted])
+    own = slice(len(trusted))
+    kept = select_replay(
+        all_embeddings[own], all_labels[own], trusted, state.gmm, config.replay_per_class
+    )
+    from_new, from_old = kept.split([int(new.sum()), len(old)])
+    state.domains[name] = replace(
+        domain,
+        replay=Labelled.join([Labelled(images, labels)[new][from_new], old[from_old]]),
+        trusted=trusted[kept],
+        trained=torch.cat([domain.trained, images.fingerprints]).unique(),
+    )

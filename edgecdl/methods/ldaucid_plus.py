@@ -1,0 +1,72 @@
+"""The default unlabelled round: LDAuCID with its alignment made class by class.
+
+LDAuCID pulls a stream towards the whole GMM, so it assumes equal classes and may match the wrong
+ones. Here each image is pulled towards one class, by cross-entropy of a strong view against its
+pseudo-label. The replay term is LDAuCID's own. At first only each class's surest half is used.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from edgecdl.data.sets import Labelled, rank_within_class
+from edgecdl.methods.jobs import AdaptJob
+from edgecdl.methods.pseudo_labels import breadth, pseudo_labels
+from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
+
+_KEPT = (0.5, 0.95)  # share of each class that is trained on, in the first and last epochs
+_GENTLE_BALANCE = 0.3  # too weak to move images that the model is sure of
+
+
+def adapt(job: AdaptJob) -> None:
+    model, config, own = job.model, job.config.adapt, job.config.ldaucid_plus
+    trainer = Trainer(model, job.config.training)
+    size = max(2, config.batch_size // 2)
+    epoch = steps_per_epoch(len(job.images), size)
+    guessed = _guessed_batches(trainer, job, size, epoch)
+    replay_order = replay_batches(job.trusted, size // 2)
+
+    def loss_at(_: int) -> Tensor:
+        parts = [(next(guessed), own.styles), (job.replay[next(replay_order)], own.replay_styles)]
+        parts = [(part, strength) for part, strength in parts if len(part)]
+        views = [trainer.strong_view(part.images, strength) for part, strength in parts]
+        logits = model.head(trainer.embed_sparsely(torch.cat(views))).split(list(map(len, views)))
+        losses = [
+            cross_entropy(found, part.labels.to(model.device), label_smoothing=SMOOTHING)
+            for found, (part, _) in zip(logits, parts, strict=True)
+        ]
+        return torch.stack(losses).sum()
+
+    rate = own.rate_boost * config.rate
+    groups = [trainer.backbone_group(rate), ([model.head.rows], config.head_rate)]
+    trainer.minimise("adapting", loss_at, groups, config.epochs * epoch)
+
+
+def _guessed_batches(trainer: Trainer, job: AdaptJob, size: int, epoch: int) -> Iterator[Labelled]:
+    """Yield pseudo-labelled batches, `epoch` of them for each epoch.
+
+    A stream that holds most classes is balanced, and labelled afresh in every epoch. A narrow one
+    keeps its first, gentle labels: balancing it would split one class into several.
+    """
+    config, head = job.config.ldaucid_plus, job.model.head
+    witnessed = Trainer(job.witness, job.config.training).embed_all(job.images)
+
+    @torch.no_grad()
+    def guess(embeddings: Tensor, balance: float) -> Tensor:
+        return pseudo_labels(head(embeddings), embeddings, witnessed, balance, config).cpu()
+
+    embeddings = trainer.embed_all(job.images)
+    guesses = guess(embeddings, _GENTLE_BALANCE)
+    broad = breadth(guesses.argmax(1), len(head.classes)) >= job.config.gate.min_breadth
+    for number, share in enumerate(torch.linspace(*_KEPT, job.config.adapt.epochs)):
+        if broad:
+            guesses = guess(trainer.embed_all(job.images) if number else embeddings, config.balance)
+        confidence, labels = guesses.max(1)
+        surest = rank_within_class(labels, -confidence) < share * labels.bincount()[labels]
+        chosen = Labelled(job.images, labels)[surest]
+        yield from (
+            chosen[batch]
+            for _, batch in zip(range(epoch), batches(len(chosen), size), strict=False)
+        )

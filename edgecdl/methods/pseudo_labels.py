@@ -1,0 +1,66 @@
+"""Guess the labels of a stream from a model's logits and from which images look alike.
+
+A model errs on a new domain mostly by favouring a few classes, and on single images. So its
+predictions are partly balanced, and spread over the nearest-neighbour graph, where neighbours
+outvote a stray mistake.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from edgecdl.config import LdaucidPlus
+
+_SPREAD = 0.9  # α: the share of an image's label that comes from its neighbours
+_ITERATIONS = 20
+_CHUNK = 512  # rows of the similarity matrix in memory at a time
+
+
+def pseudo_labels(
+    logits: Tensor, embeddings: Tensor, witnessed: Tensor, strength: float, config: LdaucidPlus
+) -> Tensor:
+    """Return class probabilities (N, C), given the model's and the witness's embeddings (N, D)."""
+    parts = ((embeddings, 1 - config.witness), (witnessed, config.witness))
+    features = torch.cat(
+        [weight**0.5 * normalize(part - part.mean(0)) for part, weight in parts], 1
+    )
+    start = balance(logits.softmax(1), strength)
+    return balance(propagate(start, features, config.neighbours), strength)
+
+
+def breadth(labels: Tensor, classes: int) -> float:
+    """Return how widely labels spread, from 0 (one class) to 1 (as evenly as they could).
+
+    It is the effective number of classes, exp(entropy), on that scale.
+    """
+    effective = torch.special.entr(labels.bincount() / max(len(labels), 1)).sum().exp()
+    return float(effective - 1) / max(min(classes, len(labels)) - 1, 1)
+
+
+def propagate(start: Tensor, features: Tensor, neighbours: int) -> Tensor:
+    """Iterate F ← α S F + (1 − α) F₀, with S = D^-½ W D^-½ and W the symmetric kNN graph."""
+    sources, targets, weights = _graph(features, min(neighbours, len(features) - 1))
+    degrees = weights.new_zeros(len(features)).index_add(0, targets, weights).clamp(min=1e-12)
+    weights = _SPREAD * weights / (degrees[sources] * degrees[targets]).sqrt()
+    spread = start
+    for _ in range(_ITERATIONS):
+        spread = ((1 - _SPREAD) * start).index_add(0, targets, weights[:, None] * spread[sources])
+    return normalize(spread, p=1)
+
+
+def balance(probabilities: Tensor, strength: float) -> Tensor:
+    """Sinkhorn's scaling with a relaxed class marginal: 0 leaves the mix, 1 makes it uniform."""
+    scales = torch.ones_like(probabilities[0])
+    for _ in range(_ITERATIONS):
+        mix = normalize(probabilities * scales, p=1).mean(0).clamp(min=1e-12)
+        scales = (scales / (len(scales) * mix)) ** strength
+    return normalize(probabilities * scales, p=1)
+
+
+def _graph(features: Tensor, neighbours: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the edges' ends and weights, each edge in both directions."""
+    nearest = [(part @ features.T).topk(neighbours + 1) for part in features.split(_CHUNK)]
+    weights = torch.cat([found.values[:, 1:] for found in nearest]).flatten().clamp(min=0) ** 3
+    others = torch.cat([found.indices[:, 1:] for found in nearest]).flatten()
+    own = torch.arange(len(features), device=features.device).repeat_interleave(neighbours)
+    return torch.cat([own, others]), torch.cat([others, own]), weights.repeat(2)

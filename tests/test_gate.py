@@ -1,0 +1,115 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.stats import binomtest
+
+from edgecdl import RefusedError, evidence, gate, methods
+from edgecdl.config import Gate
+from edgecdl.methods.pseudo_labels import breadth
+from tests.support import SIZE, configure, picture, run, run_json, write_domain
+
+SOUND = gate.StreamEvidence(
+    verified=False,
+    breadth=0.9,
+    held_back=50,
+    held_back_breadth=(0.8, 0.9),
+    overturned=0.0,
+    witness=(3, 30),
+)
+
+
+def guard(lost, won=0, images=100, classes=1):
+    """Evidence in which the first images were lost, and the last ones won."""
+    places = np.arange(images)
+    names = (places * classes // images).astype(str)
+    return [gate.GuardEvidence("day", names, places < images - won, places >= lost)]
+
+
+@pytest.mark.parametrize(("wins", "losses"), [(1, 0), (7, 0), (9, 3), (2, 11)])
+def test_the_sign_test_matches_scipy(wins, losses):
+    expected = binomtest(wins, wins + losses, alternative="greater").pvalue
+    assert gate.sign_test(wins, losses) == pytest.approx(expected)
+
+
+def test_a_loss_on_the_guard_set_counts_only_if_chance_cannot_explain_it():
+    assert gate.judge_guard(guard(lost=0), 0.01) == []
+    assert gate.judge_guard(guard(lost=6), 0.01) == []  # p = 1/64
+    assert gate.judge_guard(guard(lost=7, won=4), 0.01) == []
+    assert "93 of 100" in gate.judge_guard(guard(lost=7), 0.01)[0]  # p = 1/128
+
+
+def test_a_lost_class_is_caught_though_gains_elsewhere_hide_it():
+    (reason,) = gate.judge_guard(guard(lost=10, won=10, classes=5), 0.01)
+    assert "On 0 in day, 10 of 20" in reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({}, None),
+        ({"held_back_breadth": (0.8, 0.3)}, "collapse"),
+        ({"overturned": 0.03}, "overturns"),
+        ({"breadth": 0.3}, "only a few of the classes"),
+        ({"breadth": 0.3, "witness": (4, 0)}, "only a few of the classes"),
+        ({"breadth": 0.3, "witness": (15, 3)}, None),
+        ({"breadth": 0.3, "verified": True}, None),
+    ],
+)
+def test_the_stream_rules(changes, reason):
+    reasons = gate.judge_stream(replace(SOUND, **changes), Gate())
+    assert [reason in given for given in reasons] == ([True] if reason else [])
+
+
+def test_breadth_matches_hand_computed_cases():
+    assert breadth(torch.tensor([2] * 9), 5) == pytest.approx(0)
+    assert breadth(torch.tensor([0, 4] * 9), 5) == pytest.approx(1 / 4)
+    assert breadth(torch.arange(5), 300) == pytest.approx(1)
+
+
+def test_a_domain_is_compared_with_its_best_predictions_not_its_latest(project):
+    state = project.versions.load(1)
+    evidence.note_best(state)
+    right = evidence.on_guard(state)[0].now.sum()
+    state.model.head.rows.data = state.model.head.rows.data.roll(1, 1)
+    evidence.note_best(state)
+    (found,) = evidence.on_guard(state)
+    assert found.now.sum() < found.best.sum() == right
+
+
+def test_a_harmful_candidate_is_refused_recorded_and_not_made_current(project, dusk, monkeypatch):
+    def confuse(job):
+        job.model.head.rows.data = job.model.head.rows.data.roll(1, 1)
+
+    monkeypatch.setitem(methods.ADAPT, "confuse", confuse)
+    where = ("--project", project.folder)
+    result = run("adapt", dusk, "--domain", "dusk", "--method", "confuse", *where)
+    assert result.exit_code == 3
+    assert "version 1 stays current" in result.stdout
+    assert "On day, 0 of 12 guard images are right" in result.stdout
+    first, refused = run_json("log", *where)
+    assert (first["current"], refused["version"], refused["parent"]) == (True, None, 1)
+    assert refused["reasons"][0] in result.stdout
+
+    unguarded = configure(project, gate={"enabled": False})
+    assert unguarded.adapt(dusk, "dusk", method="confuse").number == 2
+
+
+@pytest.mark.parametrize("frame", [picture("rows", np.random.default_rng(0)), 0])
+def test_one_frame_repeated_is_refused_before_training(project, tmp_path, frame):
+    random = np.random.default_rng(1)
+    (tmp_path / "frozen").mkdir()
+    for number in range(60):
+        pixels = (frame + random.normal(0, 0.5, (SIZE, SIZE, 3))).clip(0, 255).astype(np.uint8)
+        Image.fromarray(pixels).save(tmp_path / f"frozen/{number}.png")
+    with pytest.raises(RefusedError, match="too few different images: 1,") as caught:
+        project.adapt(tmp_path / "frozen", "frozen")
+    assert caught.value.refusal.round.images == 0
+
+
+def test_a_stream_of_one_class_is_refused(project, tmp_path):
+    stream = write_domain(tmp_path / "rows", seed=4, per_class=80, classes=["rows"])
+    with pytest.raises(RefusedError, match="only a few of the classes"):
+        project.adapt(stream, "belt")

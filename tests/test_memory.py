@@ -1,0 +1,72 @@
+import shutil
+
+import pytest
+import torch
+
+from edgecdl.data.duplicates import Lookalikes
+from edgecdl.data.sets import Images, Labelled
+from edgecdl_runtime.errors import InputError
+from tests.support import CLASSES, configure, labelled, new_project, run, write_domain
+
+
+def test_corrected_labels_reach_the_guard_and_replay_sets(project, day, tmp_path):
+    for name, wrong in zip(CLASSES, ("columns", "checks", "rows"), strict=True):
+        shutil.copytree(day / name, tmp_path / "swapped" / wrong)
+    mended = new_project(tmp_path / "mended")
+    mended.learn(tmp_path / "swapped", "day")
+    mended.learn(day, "day", epochs=20)
+    state, right = mended.versions.load(2), project.versions.load(1)
+    truth = Labelled.join([right.guard(), right.replay()])
+    for stored in (state.guard(), state.replay()):
+        assert stored.images.among(truth.images).any()
+        assert torch.equal(stored.corrected(truth).labels, stored.labels)
+
+
+def test_an_image_that_was_adapted_on_never_becomes_a_guard_image(project, dusk):
+    project.adapt(dusk, "dusk")
+    project.learn(dusk, "dusk")
+    guard = project.versions.load(3).domains["dusk"].guard
+    assert len(guard)
+    assert not project.versions.load(2).trained_on(guard.images).any()
+
+
+def test_pseudo_labelled_images_never_displace_labelled_ones(project, dusk):
+    project.adapt(dusk, "day")
+    before, after = (project.versions.load(number).domains["day"] for number in (1, 2))
+    assert after.trusted.all()
+    assert before.replay.images.among(after.replay.images).all()
+
+
+def test_dim_frames_are_not_taken_for_copies_of_each_other():
+    first, second = (Images.of(labelled(seed).images.pixels() // 12) for seed in (0, 1))
+    assert Lookalikes(first).of(second).sum() <= 3
+
+
+def test_images_with_different_labels_are_not_near_duplicates():
+    data = labelled(0)
+    assert Lookalikes(data).of(data).all()
+    assert not Lookalikes(data).of(Labelled(data.images, data.labels + 3)).any()
+
+
+def test_old_classes_survive_a_round_that_lacks_them_and_brings_a_new_one(project, day, tmp_path):
+    later = write_domain(tmp_path / "later", seed=6, per_class=60, classes=["blank", "rows"])
+    result = run("learn", later, "--domain", "later", "--epochs", 12, "--project", project.folder)
+    assert "New classes: blank" in result.stdout
+    unseen = write_domain(tmp_path / "unseen", seed=7, classes=[*CLASSES, "blank"])
+    assert min(project.evaluate(unseen).per_class.values()) >= 0.8
+
+
+def test_old_weights_are_pruned_but_not_the_first_or_a_released_version(project, dusk, tmp_path):
+    project = configure(project, memory={"versions": 1}, gate={"enabled": False})
+    counts = []
+    for seed in range(4):
+        project.adapt(dusk, "dusk", epochs=1, seed=seed)
+        counts.append(len(list((project.folder / "store/objects").iterdir())))
+        if seed == 0:
+            project.export(tmp_path / "released.edgecdl")
+    assert counts[-1] <= counts[1]
+    assert [version.number for version in project.log()] == [1, 2, 3, 4, 5]
+    for number in (1, 2, 5):
+        project.revert(number)
+    with pytest.raises(InputError, match="pruned"):
+        project.revert(3)

@@ -1,0 +1,39 @@
+import torch
+from torch.nn.functional import normalize, one_hot
+
+from edgecdl.config import LdaucidPlus
+from edgecdl.methods.pseudo_labels import balance, propagate, pseudo_labels
+
+
+def clusters(labels):
+    torch.manual_seed(0)
+    return normalize(one_hot(labels, 8) + 0.1 * torch.randn(len(labels), 8))
+
+
+def test_propagation_matches_the_dense_iteration_across_chunks():
+    features = clusters(torch.arange(600) % 3)
+    start = torch.rand(600, 3).softmax(1)
+    values, others = (features @ features.T).fill_diagonal_(-1).topk(5)
+    graph = torch.zeros(600, 600).scatter(1, others, values**3)
+    graph = graph + graph.T
+    scales = graph.sum(1).rsqrt()
+    expected = start
+    for _ in range(20):
+        expected = 0.9 * (scales[:, None] * graph * scales) @ expected + 0.1 * start
+    found = propagate(start, features, 5)
+    torch.testing.assert_close(found, normalize(expected, p=1), atol=1e-3, rtol=0)
+
+
+def test_balance_runs_from_no_change_to_equal_classes():
+    torch.manual_seed(0)
+    skewed = (torch.randn(200, 4) + torch.tensor([2.0, 1, 0, 0])).softmax(1)
+    torch.testing.assert_close(balance(skewed, 0), skewed)
+    torch.testing.assert_close(balance(skewed, 1).mean(0), torch.full((4,), 0.25))
+
+
+def test_neighbours_outvote_stray_mistakes():
+    truth = torch.arange(90) % 3
+    guessed = torch.cat([(truth[:15] + 1) % 3, truth[15:]])
+    features = clusters(truth)
+    found = pseudo_labels(4.0 * one_hot(guessed), features, features, 0.6, LdaucidPlus())
+    assert torch.equal(found.argmax(1), truth)
