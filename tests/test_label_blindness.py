@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+import tools.baselines  # noqa: F401 - registers them
 from edgecdl import methods
 from tests.support import CLASSES, configure
 
@@ -16,7 +17,7 @@ def test_true_shuffled_and_no_class_folders_give_the_same_weights(project, dusk,
             folder.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, folder / f"{number}.png")
 
-    project = configure(project, memory={"replay_per_class": 5})
+    project = configure(project, memory={"replay_per_class": 5}, gate={"enabled": False})
     results = []
     for folder in (dusk, tmp_path / "shuffled", tmp_path / "flat"):
         source = project.revert(1).contents

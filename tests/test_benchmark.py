@@ -1,0 +1,95 @@
+import json
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from edgecdl import Project, methods
+from tests.support import SIZE, write_domain, write_weights
+from tools import hostile, recurring
+from tools.baselines.shot import nearest_centroid
+from tools.benchmark.__main__ import main
+from tools.benchmark.results import Run, Stage
+
+
+@pytest.fixture(scope="module")
+def arguments(tmp_path_factory):
+    root = tmp_path_factory.mktemp("suite")
+    for seed, (name, light) in enumerate({"day": 1, "dusk": 0.4}.items()):
+        write_domain(root / name / "train", seed, per_class=24, light=light)
+        write_domain(root / name / "test", 9 - seed, per_class=8, light=light)
+    weights = write_weights(root / "weights.safetensors", "test_resnet")
+    small = f"--backbone test_resnet --image-size {SIZE} --set learn.epochs=5 --set adapt.epochs=1"
+    return [root, "day", "dusk", "--weights", weights, *small.split()]
+
+
+def call(command, *arguments):
+    return CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_the_figures_match_a_hand_computed_case():
+    matrix = [[0.9, 0.8, 0.1], [1.0, 0.7, 0.2], [0.6, 0.5, 0.7]]
+    stages = [
+        Stage(seen=seen, version=seen, refused=[], seconds=1, accuracy=row)
+        for seen, row in enumerate(matrix, 1)
+    ]
+    run = Run(method="any", seed=0, stages=stages)
+    assert run.last == pytest.approx(0.6)
+    assert run.average == pytest.approx((0.9 + 0.85 + 0.6) / 3)
+    assert run.forgetting == pytest.approx((0.4 + 0.2) / 2)
+    assert run.first_loss == pytest.approx(0.3)
+
+
+def test_shot_labels_by_centroid_not_by_prediction():
+    embeddings = torch.tensor([[1.0, 0], [1, 0], [1, 0], [0, 1], [0, 1]])
+    first = torch.tensor([0.9, 0.9, 0.4, 0.1, 0.1])
+    probabilities = torch.stack([first, 1 - first], 1)
+    assert nearest_centroid(embeddings, probabilities).tolist() == [0, 0, 0, 1, 1]
+
+
+def test_every_method_runs_and_is_reported(arguments, tmp_path):
+    names = ["none", "joint", *methods.ADAPT, *methods.LEARN, "duct:duct.transport=0"]
+    chosen = [f"--method={name}" for name in names]
+    call(main, *arguments, *chosen, "--no-gate", "--set=ldaucid.confidence=0", "--out", tmp_path)
+    runs = json.loads((tmp_path / "results.json").read_text())["runs"]
+    assert [run["method"] for run in runs] == names
+    assert [run["method"] for run in runs if run["stages"][-1]["version"] == 1] == [
+        "none",
+        "joint",
+        "ridge",
+    ]
+    assert "| after | day | dusk |" in (tmp_path / "results.md").read_text()
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_interrupted_run_resumes_to_the_same_result(arguments, tmp_path, monkeypatch):
+    learn, domains = Project.learn, []
+
+    def interrupted(project, data, domain, **options):
+        domains.append(domain)
+        version = learn(project, data, domain, **options)
+        if len(domains) == 2:
+            raise KeyboardInterrupt
+        return version
+
+    def accuracy(out):
+        call(main, *arguments, "-m", "duct+", "--no-gate", "--out", tmp_path / out)
+        (run,) = json.loads((tmp_path / out / "results.json").read_text())["runs"]
+        return [stage["accuracy"] for stage in run["stages"]]
+
+    expected = accuracy("whole")
+    monkeypatch.setattr(Project, "learn", interrupted)
+    assert call(main, *arguments, "-m", "duct+", "--no-gate", "--out", tmp_path / "cut").exit_code
+    assert accuracy("cut") == expected
+    assert domains == ["day", "dusk", "dusk"]
+    other = call(main, *arguments, "-m", "duct+", "--out", tmp_path / "cut")
+    assert "another setting" in other.stderr
+
+
+def test_hostile_streams_and_recurring_rounds_are_tabulated(arguments, tmp_path):
+    foreign = write_domain(tmp_path / "foreign", seed=3, classes=["blank"])
+    table = call(hostile.main, *arguments, "--foreign", foreign, "--out", tmp_path / "out").stdout
+    assert "| dusk, twenty images | 20 | refused |" in table
+    assert len(table.splitlines()) == 2 + 12
+    table = call(recurring.main, *arguments, "--rounds", 5, "--out", tmp_path / "out").stdout
+    assert [line.split()[1] for line in table.splitlines()[2:]] == ["2", "4", "5"]

@@ -1,0 +1,1 @@
+"""Benchmarks, and the baselines that they compare with. Not part of the installed package."""

@@ -1,0 +1,7 @@
+"""Other people's methods, written from their papers. Importing this package registers them."""
+
+from edgecdl.methods import ADAPT, LEARN
+from tools.baselines import fine_tuning, ridge, shot, tent
+
+ADAPT.update(tent=tent.adapt, shot=shot.adapt)
+LEARN.update(ridge=ridge.learn, finetune=fine_tuning.in_sequence, replay=fine_tuning.with_replay)

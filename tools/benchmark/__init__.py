@@ -1,0 +1,1 @@
+"""Run methods over a sequence of domains, and report accuracy, forgetting and time."""
