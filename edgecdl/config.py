@@ -24,7 +24,9 @@ class Training(Section):
     batch_norm_boost: float = Field(
         6.0, gt=0, description="multiplies backbone rates when the backbone has BatchNorm"
     )
-    min_crop: float = Field(0.6, gt=0, le=1, description="least area kept by a random crop")
+    min_crop: float = Field(
+        0.6, gt=0, le=1, description="least area of a crop, in duct and ldaucid"
+    )
     flip: bool = Field(False, description="mirror at random; wrong for text, digits and arrows")
     styles: float = Field(1.0, ge=0, le=1, description="scales the share of images restyled")
     patch_dropout: float = Field(0.4, ge=0, le=0.9, description="patches hidden in strong views")
@@ -33,7 +35,7 @@ class Training(Section):
 class Learn(Section):
     method: str = Field("duct+", description="method of a labelled round")
     epochs: int = Field(15, ge=1, description="passes over the round's images")
-    batch_size: int = Field(32, ge=1, description="images per step")
+    batch_size: int = Field(32, ge=2, description="images per step")
     rate: float = Field(1e-4, gt=0, description="peak learning rate of the backbone")
     head_rate: float = Field(2e-3, gt=0, description="peak learning rate of the head")
 
@@ -41,7 +43,7 @@ class Learn(Section):
 class Adapt(Section):
     method: str = Field("ldaucid+", description="method of an unlabelled round")
     epochs: int = Field(7, ge=1, description="passes over the round's images")
-    batch_size: int = Field(64, ge=2, description="images per step; half as many are replayed")
+    batch_size: int = Field(64, ge=2, description="stream images per step; ldaucid+ halves it")
     rate: float = Field(3.5e-5, gt=0, description="peak learning rate of the backbone")
     head_rate: float = Field(2e-4, gt=0, description="peak learning rate of the head")
 

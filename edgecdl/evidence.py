@@ -43,9 +43,15 @@ def count_different(images: Images, enough: int) -> int:
     return enough
 
 
-def note_best(state: State) -> None:
-    """Before training, keep for each domain the better of its best and the current predictions."""
-    if not state.model.head.blocks:
+def note_best(state: State, gated: bool) -> None:
+    """Before training, keep for each domain the better of its best and the current predictions.
+
+    A round that is not `gated` may lose what it likes, so later ones are measured from its result.
+    """
+    if not gated:
+        for name, domain in state.domains.items():
+            state.domains[name] = replace(domain, best=domain.best[:0])
+    if not gated or not state.model.head.blocks:
         return
     for name, domain in state.domains.items():
         now = classify(state.model, domain.guard.images)
@@ -58,10 +64,9 @@ def on_guard(state: State) -> list[GuardEvidence]:
     found = []
     for name, domain in state.domains.items():
         if len(guard := domain.guard):
-            now = classify(state.model, guard.images) == guard.labels
-            best = domain.best == guard.labels if len(domain.best) else now
-            classes = np.array(state.model.head.classes)[guard.labels.numpy()]
-            found.append(GuardEvidence(name, classes, best.numpy(), now.numpy()))
+            now = classify(state.model, guard.images)
+            labels = torch.stack([guard.labels, domain.best if len(domain.best) else now, now])
+            found.append(GuardEvidence(name, *np.array(state.model.head.classes)[labels.numpy()]))
     return found
 
 
@@ -73,7 +78,7 @@ def on_stream(
     asked = changed.nonzero()[:_WITNESSED, 0]
     votes = _nearest_class(witness, _labelled(state), stream[asked])
     return StreamEvidence(
-        verified=len(state.domains[name].guard) >= 2 * classes,
+        guarded=int(torch.isin(state.domains[name].guard.labels, after).sum()),
         breadth=breadth(after, classes),
         held_back=int(held.sum()),
         held_back_breadth=(breadth(before.labels[held], classes), breadth(after[held], classes)),

@@ -19,22 +19,23 @@ from edgecdl.config import Gate
 _WITNESS_RISK = 0.05
 _MAX_OVERTURNED = 0.02  # share of a stream
 _COLLAPSE = 0.5  # share of its breadth that a candidate must keep on held-back images
-_FEWEST_HELD_BACK = 20  # fewer images than this show no breadth to compare
+_NOTABLE_BREADTH = 0.3  # below this, a few images can halve it
+_FEWEST = 20  # held-back or guard images that can show anything
 
 
 @dataclass(frozen=True)
 class GuardEvidence:
-    """For each guard image of a domain: its class, and whether each model has it right."""
+    """For each guard image of a domain: its class, and the class that each model gives it."""
 
     domain: str
-    classes: NDArray[np.str_]
-    best: NDArray[np.bool_]
-    now: NDArray[np.bool_]
+    truth: NDArray[np.str_]
+    best: NDArray[np.str_]
+    now: NDArray[np.str_]
 
 
 @dataclass(frozen=True)
 class StreamEvidence:
-    verified: bool  # the stream's domain has guard images
+    guarded: int  # guard images of its domain, in the classes that the candidate predicts
     breadth: float  # of the candidate's predictions, from 0 (one class) to 1 (all equally)
     held_back: int
     held_back_breadth: tuple[float, float]  # the current version's, then the candidate's
@@ -57,37 +58,41 @@ def judge_size(different: int, config: Gate) -> list[str]:
 
 
 def judge_guard(domains: Sequence[GuardEvidence], risk: float) -> list[str]:
-    """McNemar's exact test for each domain and, sharing its risk, for each of its classes."""
+    """McNemar's exact test for each domain and, sharing its risk, for each of its classes.
+
+    A class is judged by the images that have it and those that were given it, so a model that
+    called everything by one name sets no record for that class.
+    """
     reasons = []
     for found in domains:
-        names = np.unique(found.classes)
-        parts = [(found.domain, np.ones_like(found.now), risk)]
-        parts += [
-            (f"{name} in {found.domain}", found.classes == name, risk / len(names))
-            for name in names
-        ]
+        names = np.unique(found.truth)
+        parts = [(found.domain, np.ones(len(found.truth), bool), risk)]
+        for name in names:
+            involved = (found.truth == name) | (found.best == name) | (found.now == name)
+            parts.append((f"{name} in {found.domain}", involved, risk / len(names)))
         for title, part, allowed in parts:
-            best, now = found.best[part], found.now[part]
+            best, now = (found.best == found.truth)[part], (found.now == found.truth)[part]
             chance = sign_test(int((best & ~now).sum()), int((now & ~best).sum()))
             if chance < allowed:
                 reasons.append(
                     f"On {title}, {now.sum()} of {len(now)} guard images are right, down from "
                     f"{best.sum()} at best (p = {chance:.1g})."
                 )
+                break
     return reasons
 
 
 def judge_stream(found: StreamEvidence, config: Gate) -> list[str]:
     reasons = []
     before, after = found.held_back_breadth
-    if found.held_back >= _FEWEST_HELD_BACK and after < _COLLAPSE * before:
+    if found.held_back >= _FEWEST and before >= _NOTABLE_BREADTH and after < _COLLAPSE * before:
         reasons.append("Its predictions on the held-back images collapse onto a few classes.")
     if found.overturned > _MAX_OVERTURNED:
         reasons.append(
             f"It overturns predictions that the current version is sure of, on "
             f"{found.overturned:.0%} of the stream."
         )
-    supported = found.verified or sign_test(*found.witness) < _WITNESS_RISK
+    supported = found.guarded >= _FEWEST or sign_test(*found.witness) < _WITNESS_RISK
     if found.breadth < config.min_breadth and not supported:
         reasons.append(
             "The stream seems to hold only a few of the classes, or none, and nothing shows that "

@@ -259,7 +259,7 @@ class Project:
             raise RefusedError(refusal)
         version = self.versions.commit(state, record, outcome.guard_accuracy)
         released = self._registry.released_versions(_RELEASES_ON_A_DEVICE)
-        self.versions.prune(request.config.memory.versions, released)
+        self.versions.prune(request.config.memory.versions, {version.parent, *released})
         return version
 
 

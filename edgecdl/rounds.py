@@ -56,9 +56,10 @@ def learn(
     method = find_method(methods.LEARN, config.learn.method)
     memory.take_labels(state, data)
     train = _extend_guard(state, request, data, groups)
-    evidence.note_best(state)
+    _check_new_classes(state, train)
+    evidence.note_best(state, config.gate.enabled)
     replay, trusted = state.replay(), state.trusted()
-    with _seeded(request.seed):
+    with _seeded(request.seed, state.model.device):
         method(
             LearnJob(state.model, name, train, replay, trusted, pretrained, state.experts, config)
         )
@@ -82,11 +83,11 @@ def adapt(state: State, request: Request, images: Images, pretrained: Weights) -
     train = stream[split.train]
     state.domains[name] = replace(state.domain(name), held_back=stream[split.held])
 
-    evidence.note_best(state)
+    evidence.note_best(state, config.gate.enabled)
     witness = Witness(model.spec, pretrained).to(model.device)
     before = evidence.Before.of(state, stream)
     replay, trusted = state.replay(), state.trusted()
-    with _seeded(request.seed):
+    with _seeded(request.seed, state.model.device):
         method(AdaptJob(model, train, witness, replay, trusted, state.gmm, config))
     guards, reasons = evidence.on_guard(state), []
     if config.gate.enabled:
@@ -114,20 +115,35 @@ def _extend_guard(state: State, request: Request, data: Labelled, groups: Tensor
     return data[split.train]
 
 
+def _check_new_classes(state: State, train: Labelled) -> None:
+    head = state.model.head
+    lacking = ~head.present.any(0).cpu() & (train.labels.bincount(minlength=len(head.classes)) == 0)
+    if lacking.any():
+        raise InputError(
+            f"every image of the new class {head.classes[int(lacking.nonzero()[0])]!r} is held out "
+            "with the guard set; supply more images of it"
+        )
+
+
 def _accuracy(state: State, guards: list[gate.GuardEvidence]) -> dict[str, float | None]:
-    measured = {found.domain: float(found.now.mean()) for found in guards}
+    measured = {found.domain: float((found.now == found.truth).mean()) for found in guards}
     return {name: measured.get(name) for name in state.domains}
 
 
 def _some(free: Tensor) -> Tensor:
     if not free.any():
-        raise InputError("every image is held out with the guard set; supply other images")
+        raise InputError(
+            "every image is held out with the guard set; supply them together with others"
+        )
     return free
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Methods draw their random numbers from the CPU's generator; the caller's is put back."""
-    with torch.random.fork_rng(devices=[]):
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the generators that a method uses; the caller's are put back."""
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
         yield

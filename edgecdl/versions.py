@@ -134,13 +134,13 @@ class Versions:
     def make_current(self, number: int) -> None:
         write_atomically(self._pointer, _Pointer(current=number).to_json())
 
-    def prune(self, newest: int, keep: Collection[int]) -> None:
+    def prune(self, newest: int, keep: Collection[int | None]) -> None:
         """Delete old versions' objects, and what killed rounds left. Every record stays.
 
-        The first version, the current one, the `newest` ones and those in `keep` stay whole.
+        The first version, the `newest` ones and those in `keep` stay whole.
         """
         whole = [number for number in self.numbers() if not self.is_pruned(number)]
-        kept = {whole[0], self.current(), *whole[-newest:], *keep}
+        kept = {whole[0], *whole[-newest:], *keep}
         used = {self._origin.pretrained}
         for number in whole:
             if number in kept:

@@ -2,6 +2,7 @@ import io
 import stat
 import subprocess
 import sys
+import threading
 import zipfile
 
 import numpy as np
@@ -149,4 +150,17 @@ def test_few_images_of_a_known_domain_are_unknown_and_most_of_no_class_are(learn
 def test_frames_are_committed_though_a_program_never_closes_its_device(device, day):
     program = "import sys, edgecdl_runtime as r; r.Device(sys.argv[1]).predict(sys.argv[2])"
     subprocess.run([sys.executable, "-c", program, device.state, day / "rows/0.png"], check=True)
+    assert device.status().frames == 1
+
+
+def test_a_failed_commit_reaches_the_caller_and_loses_no_frame(device, day):
+    buffer = device.state / "buffer.sqlite"
+    buffer.write_bytes(b"damaged" * 100)
+    device.predict(day / "rows/0.png")
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer):
+            thread.join()
+    with pytest.raises(FormatError, match="cannot be used"):
+        device.flush()
+    buffer.write_bytes(b"")
     assert device.status().frames == 1

@@ -12,7 +12,7 @@ from edgecdl.methods.pseudo_labels import breadth
 from tests.support import SIZE, configure, picture, run, run_json, write_domain
 
 SOUND = gate.StreamEvidence(
-    verified=False,
+    guarded=0,
     breadth=0.9,
     held_back=50,
     held_back_breadth=(0.8, 0.9),
@@ -25,7 +25,8 @@ def guard(lost, won=0, images=100, classes=1):
     """Evidence in which the first images were lost, and the last ones won."""
     places = np.arange(images)
     names = (places * classes // images).astype(str)
-    return [gate.GuardEvidence("day", names, places < images - won, places >= lost)]
+    best, now = (np.where(right, names, "x") for right in (places < images - won, places >= lost))
+    return [gate.GuardEvidence("day", names, best, now)]
 
 
 @pytest.mark.parametrize(("wins", "losses"), [(1, 0), (7, 0), (9, 3), (2, 11)])
@@ -46,6 +47,12 @@ def test_a_lost_class_is_caught_though_gains_elsewhere_hide_it():
     assert "On 0 in day, 10 of 20" in reason
 
 
+def test_a_model_that_gave_everything_one_class_sets_no_record_for_it():
+    truth = np.repeat(["a", "b", "c"], 30)
+    now = np.where(np.arange(90) < 10, "b", truth)
+    assert gate.judge_guard([gate.GuardEvidence("fog", truth, np.full(90, "a"), now)], 0.01) == []
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
@@ -55,7 +62,9 @@ def test_a_lost_class_is_caught_though_gains_elsewhere_hide_it():
         ({"breadth": 0.3}, "only a few of the classes"),
         ({"breadth": 0.3, "witness": (4, 0)}, "only a few of the classes"),
         ({"breadth": 0.3, "witness": (15, 3)}, None),
-        ({"breadth": 0.3, "verified": True}, None),
+        ({"breadth": 0.3, "guarded": 6}, "only a few of the classes"),
+        ({"breadth": 0.3, "guarded": 20}, None),
+        ({"held_back_breadth": (0.1, 0.0)}, None),
     ],
 )
 def test_the_stream_rules(changes, reason):
@@ -65,18 +74,23 @@ def test_the_stream_rules(changes, reason):
 
 def test_breadth_matches_hand_computed_cases():
     assert breadth(torch.tensor([2] * 9), 5) == pytest.approx(0)
-    assert breadth(torch.tensor([0, 4] * 9), 5) == pytest.approx(1 / 4)
-    assert breadth(torch.arange(5), 300) == pytest.approx(1)
+    assert breadth(torch.tensor([0, 4] * 9), 5) == pytest.approx(1 / 4, abs=0.01)
+    torch.manual_seed(0)
+    assert breadth(torch.randint(345, (300,)), 345) > 0.8
 
 
 def test_a_domain_is_compared_with_its_best_predictions_not_its_latest(project):
     state = project.versions.load(1)
-    evidence.note_best(state)
-    right = evidence.on_guard(state)[0].now.sum()
+    evidence.note_best(state, gated=True)
+    (first,) = evidence.on_guard(state)
     state.model.head.rows.data = state.model.head.rows.data.roll(1, 1)
-    evidence.note_best(state)
+    evidence.note_best(state, gated=True)
     (found,) = evidence.on_guard(state)
-    assert found.now.sum() < found.best.sum() == right
+    assert found.best.tolist() == first.now.tolist() != found.now.tolist()
+
+    evidence.note_best(state, gated=False)
+    evidence.note_best(state, gated=True)
+    assert evidence.on_guard(state)[0].best.tolist() == found.now.tolist()
 
 
 def test_a_harmful_candidate_is_refused_recorded_and_not_made_current(project, dusk, monkeypatch):
@@ -97,12 +111,12 @@ def test_a_harmful_candidate_is_refused_recorded_and_not_made_current(project, d
     assert unguarded.adapt(dusk, "dusk", method="confuse").number == 2
 
 
-@pytest.mark.parametrize("frame", [picture("rows", np.random.default_rng(0)), 0])
+@pytest.mark.parametrize("frame", [picture("rows", np.random.default_rng(0)), 0, 20])
 def test_one_frame_repeated_is_refused_before_training(project, tmp_path, frame):
     random = np.random.default_rng(1)
     (tmp_path / "frozen").mkdir()
     for number in range(60):
-        pixels = (frame + random.normal(0, 0.5, (SIZE, SIZE, 3))).clip(0, 255).astype(np.uint8)
+        pixels = (frame + random.normal(0, 2, (SIZE, SIZE, 3))).clip(0, 255).astype(np.uint8)
         Image.fromarray(pixels).save(tmp_path / f"frozen/{number}.png")
     with pytest.raises(RefusedError, match="too few different images: 1,") as caught:
         project.adapt(tmp_path / "frozen", "frozen")

@@ -85,3 +85,10 @@ def test_replay_keeps_the_images_nearest_each_class_mean_and_given_labels_first(
     trusted[3] = True
     kept = select_replay(embeddings, labels, trusted, gmm, per_class=2)
     assert kept.tolist() == [False, False, True, True, True, True]
+
+
+def test_past_the_nearest_ten_labelled_replay_images_come_in_the_order_given():
+    embeddings, labels = torch.linspace(0, 1, 20)[:, None], torch.zeros(20, dtype=torch.long)
+    gmm = Gmm.fit("m", embeddings.numpy(), labels.numpy(), 1)
+    kept = select_replay(embeddings, labels, torch.ones(20, dtype=torch.bool), gmm, per_class=12)
+    assert kept.nonzero()[:, 0].tolist() == [0, 1, *range(5, 15)]

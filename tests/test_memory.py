@@ -38,7 +38,8 @@ def test_pseudo_labelled_images_never_displace_labelled_ones(project, dusk):
 
 
 def test_dim_frames_are_not_taken_for_copies_of_each_other():
-    first, second = (Images.of(labelled(seed).images.pixels() // 12) for seed in (0, 1))
+    dim = (labelled(seed).images.pixels() // 12 for seed in (0, 1))
+    first, second = (Images.of(x.repeat_interleave(4, 1).repeat_interleave(4, 2)) for x in dim)
     assert Lookalikes(first).of(second).sum() <= 3
 
 
@@ -56,17 +57,15 @@ def test_old_classes_survive_a_round_that_lacks_them_and_brings_a_new_one(projec
     assert min(project.evaluate(unseen).per_class.values()) >= 0.8
 
 
-def test_old_weights_are_pruned_but_not_the_first_or_a_released_version(project, dusk, tmp_path):
+def test_old_weights_are_pruned_but_not_the_first_released_or_parent(project, dusk, tmp_path):
     project = configure(project, memory={"versions": 1}, gate={"enabled": False})
-    counts = []
     for seed in range(4):
         project.adapt(dusk, "dusk", epochs=1, seed=seed)
-        counts.append(len(list((project.folder / "store/objects").iterdir())))
         if seed == 0:
             project.export(tmp_path / "released.edgecdl")
-    assert counts[-1] <= counts[1]
+    assert not (project.folder / "store/objects" / project.log()[2].contents.backbone).exists()
     assert [version.number for version in project.log()] == [1, 2, 3, 4, 5]
-    for number in (1, 2, 5):
+    for number in (1, 2, 4, 5):
         project.revert(number)
     with pytest.raises(InputError, match="pruned"):
         project.revert(3)

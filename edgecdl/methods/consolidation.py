@@ -12,6 +12,7 @@ from torch import Tensor
 from edgecdl.data.sets import rank_within_class
 from edgecdl_runtime.gmm import Gmm
 
+_NEAREST = 10  # the paper's N_b
 _FLAGGED = 0.02  # of a small sample, so that at most about 5% of a domain is called unknown
 
 
@@ -33,11 +34,14 @@ def select_replay(
 ) -> Tensor:
     """Mean of features: return which images are among the nearest to their class's mean.
 
-    Images whose labels are `trusted` come before any that the model labelled.
+    Images whose labels are `trusted` come before any that the model labelled. Past the nearest
+    few, they are taken in the order given: typical images alone do not hold a boundary in place.
     """
     distances = (embeddings - torch.from_numpy(gmm.means)[labels]).square().sum(1)
     diameter = 4  # no squared distance inside the unit ball is larger
-    return rank_within_class(labels, distances + 2 * diameter * ~trusted) < per_class
+    scores = distances + 2 * diameter * ~trusted
+    scores[trusted & (rank_within_class(labels, scores) >= _NEAREST)] = diameter
+    return rank_within_class(labels, scores) < per_class
 
 
 def unknown_threshold(gmm: Gmm, known: Sequence[Tensor]) -> float:

@@ -17,6 +17,7 @@ from edgecdl.methods.pseudo_labels import breadth, pseudo_labels
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
 
 _KEPT = (0.5, 0.95)  # share of each class that is trained on, in the first and last epochs
+_BROAD = 0.6  # the breadth from which a stream is taken to hold most classes
 _GENTLE_BALANCE = 0.3  # too weak to move images that the model is sure of
 
 
@@ -59,7 +60,7 @@ def _guessed_batches(trainer: Trainer, job: AdaptJob, size: int, epoch: int) -> 
 
     embeddings = trainer.embed_all(job.images)
     guesses = guess(embeddings, _GENTLE_BALANCE)
-    broad = breadth(guesses.argmax(1), len(head.classes)) >= job.config.gate.min_breadth
+    broad = breadth(guesses.argmax(1), len(head.classes)) >= _BROAD
     for number, share in enumerate(torch.linspace(*_KEPT, job.config.adapt.epochs)):
         if broad:
             guesses = guess(trainer.embed_all(job.images) if number else embeddings, config.balance)

@@ -29,12 +29,14 @@ def pseudo_labels(
 
 
 def breadth(labels: Tensor, classes: int) -> float:
-    """Return how widely labels spread, from 0 (one class) to 1 (as evenly as they could).
+    """Return how widely N labels spread, from 0 (one class) to 1 (as a uniform draw would).
 
-    It is the effective number of classes, exp(entropy), on that scale.
+    It is the effective number of classes, exp(entropy), on that scale. The top of the scale is
+    the number of classes that such a draw is expected to hit, C (1 − (1 − 1/C)^N).
     """
     effective = torch.special.entr(labels.bincount() / max(len(labels), 1)).sum().exp()
-    return float(effective - 1) / max(min(classes, len(labels)) - 1, 1)
+    reachable = classes * (1 - (1 - 1 / classes) ** len(labels))
+    return float(effective - 1) / max(reachable - 1, 1e-6)
 
 
 def propagate(start: Tensor, features: Tensor, neighbours: int) -> Tensor:

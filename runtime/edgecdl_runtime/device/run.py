@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from edgecdl_runtime.device.buffer import Buffer, Sample
 from edgecdl_runtime.device.identity import Identity
 from edgecdl_runtime.device.updates import Updates
 from edgecdl_runtime.drift import has_drifted
-from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.errors import FormatError, InputError
 from edgecdl_runtime.files import check_output, write_atomically
 from edgecdl_runtime.formats.bundle import BundleManifest
 from edgecdl_runtime.formats.pack import Pack, PackManifest
@@ -75,11 +76,11 @@ class Device:
                 )
             pixels = prepare(frame, classifier.card.image_size, color)
             (prediction,) = classifier.predict_prepared(pixels[None])
-            self._pending.append((prediction, encode(pixels)))
+            self._pending = [*self._pending[1 - _FRAMES_PER_COMMIT :], (prediction, encode(pixels))]
             if len(self._pending) >= _FRAMES_PER_COMMIT:
                 self.flush()
             elif self._timer is None:
-                self._timer = threading.Timer(_SECONDS_TO_COMMIT, self.flush)
+                self._timer = threading.Timer(_SECONDS_TO_COMMIT, self._flush_if_possible)
                 self._timer.daemon = False  # so Python does not exit before it has run
                 self._timer.start()
             return prediction
@@ -90,7 +91,7 @@ class Device:
             if self._timer:
                 self._timer.cancel()
                 self._timer = None
-            pending, self._pending = self._pending, []
+            pending = self._pending
             if not pending or self._classifier is None:
                 return
             card = self._classifier.card
@@ -100,6 +101,7 @@ class Device:
                 [Sample(prediction.label, image) for prediction, image in pending],
                 Gmm.fit(card.gmm.model, embeddings, labels, len(card.classes)),
             )
+            self._pending = []
 
     def status(self) -> Status:
         with self._lock:
@@ -137,6 +139,11 @@ class Device:
         write_atomically(Path(output), pack.to_bytes(self.identity.enrolment))
         self._buffer.mark_packed(samples)
         return pack
+
+    def _flush_if_possible(self) -> None:
+        """A timer has no caller to tell. Its frames stay pending, so the next `flush` raises."""
+        with suppress(FormatError):
+            self.flush()
 
     def _current(self) -> Classifier | None:
         """Return the installed model, taking up a new release if there is one."""
