@@ -21,9 +21,7 @@ class Training(Section):
     )
     optimiser: Literal["adamw", "sgd"] = Field("adamw", description="adamw, or sgd with momentum")
     weight_decay: float = Field(5e-4, ge=0, description="of every trained weight")
-    batch_norm_boost: float = Field(
-        6.0, gt=0, description="multiplies backbone rates when the backbone has BatchNorm"
-    )
+    relative_rates: bool = Field(True, description="scale backbone rates to its weights' size")
     min_crop: float = Field(
         0.6, gt=0, le=1, description="least area of a crop, in duct and ldaucid"
     )

@@ -137,14 +137,10 @@ print("loaded:", sorted({{"torch", "timm", "ot", "scipy", "onnx"}} & set(sys.mod
     assert (len(lines), lines[-1]) == (181, "loaded: []")
 
 
-def test_few_images_of_a_known_domain_are_unknown_and_most_of_no_class_are(learnt, tmp_path):
+def test_few_new_images_of_a_known_domain_are_unknown(learnt, tmp_path):
     classifier = Classifier(learnt / "model.onnx")
-
-    def flagged(folder):
-        return np.mean([classifier.predict(path).unknown for path in folder.rglob("*.png")])
-
-    assert flagged(write_domain(tmp_path / "day", seed=5, per_class=60)) < 0.1
-    assert flagged(write_domain(tmp_path / "blank", seed=5, classes=["blank"])) > 0.8
+    paths = write_domain(tmp_path / "day", seed=5, per_class=60).rglob("*.png")
+    assert np.mean([classifier.predict(path).unknown for path in paths]) < 0.1
 
 
 def test_frames_are_committed_though_a_program_never_closes_its_device(device, day):

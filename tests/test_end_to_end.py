@@ -1,7 +1,8 @@
 """The whole loop through the command line, with a pretrained backbone and real digits."""
 
 from edgecdl.demo.digits import MNIST, NIGHT, write_digits
-from tests.support import run, run_json
+from edgecdl_runtime import Classifier
+from tests.support import labelled, run, run_json
 
 
 def test_learn_export_run_pack_adapt_export_install(tmp_path, monkeypatch):
@@ -30,3 +31,7 @@ def test_learn_export_run_pack_adapt_export_install(tmp_path, monkeypatch):
 
     assert accuracy("second.edgecdl", NIGHT) > accuracy("first.edgecdl", NIGHT) + 0.1
     assert accuracy("second.edgecdl", MNIST) > accuracy("first.edgecdl", MNIST) - 0.02
+
+    classifier = Classifier("first.edgecdl")
+    patterns = labelled(0).images.pixels().numpy()
+    assert sum(classifier.predict(pattern).unknown for pattern in patterns) > 0.8 * len(patterns)

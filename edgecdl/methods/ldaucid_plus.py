@@ -17,6 +17,7 @@ from edgecdl.methods.pseudo_labels import breadth, pseudo_labels
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
 
 _KEPT = (0.5, 0.95)  # share of each class that is trained on, in the first and last epochs
+_SETTLING_STEPS = 100  # a shorter round moves less, as replay has no time to undo its harm
 _BROAD = 0.6  # the breadth from which a stream is taken to hold most classes
 _GENTLE_BALANCE = 0.3  # too weak to move images that the model is sure of
 
@@ -40,9 +41,10 @@ def adapt(job: AdaptJob) -> None:
         ]
         return torch.stack(losses).sum()
 
-    rate = own.rate_boost * config.rate
+    steps = config.epochs * epoch
+    rate = own.rate_boost * config.rate * min(1, steps / _SETTLING_STEPS) ** 0.5
     groups = [trainer.backbone_group(rate), ([model.head.rows], config.head_rate)]
-    trainer.minimise("adapting", loss_at, groups, config.epochs * epoch)
+    trainer.minimise("adapting", loss_at, groups, steps)
 
 
 def _guessed_batches(trainer: Trainer, job: AdaptJob, size: int, epoch: int) -> Iterator[Labelled]:

@@ -23,6 +23,7 @@ SMOOTHING = 0.05  # of labels on strong views, which may have lost their subject
 _EMBED_BATCH = 64
 _WARM_UP = 0.1  # share of the steps over which the rate rises
 _MAX_GRADIENT_NORM = 5.0
+_USUAL_WEIGHT = 0.06  # the root mean square at which a rate is taken as it is
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -133,10 +134,16 @@ class Trainer:
         return embed_all(self.model, images, mixed=self.mixed)
 
     def backbone_group(self, rate: float) -> tuple[list[nn.Parameter], float]:
-        backbone = self.model.backbone
-        if any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules()):
-            rate *= self.config.batch_norm_boost
-        return list(backbone.parameters()), rate
+        """Return the backbone's parameters, and `rate` scaled to their size by a power of two.
+
+        Adam's step does not depend on a weight's size, which varies 16-fold between backbones.
+        So a rate that barely moves a ResNet destroys DINOv2.
+        """
+        parameters = list(self.model.backbone.parameters())
+        if self.config.relative_rates:
+            sizes = [part.detach().square().mean().sqrt() for part in parameters if part.dim() > 1]
+            rate *= 2.0 ** round(math.log2(torch.stack(sizes).median() / _USUAL_WEIGHT))
+        return parameters, rate
 
     def minimise(
         self,
