@@ -23,7 +23,8 @@ Thumbnail = NDArray[np.float32]
 def thumbnail(pixels: Pixels) -> Thumbnail:
     """Return the colours of SIDE × SIDE cells, less the picture's brightness, as one vector."""
     planes = [Image.fromarray(plane) for plane in pixels.astype(np.float32).transpose(2, 0, 1)]
-    cells = np.stack([plane.resize((SIDE, SIDE), Image.Resampling.BOX) for plane in planes])
+    small = [plane.resize((SIDE, SIDE), Image.Resampling.BOX) for plane in planes]
+    cells = np.array(small, np.float32)
     # About the noise left in a cell. Stretched past one level, it would tell copies apart.
     grain = np.abs(np.diff(pixels.astype(np.int16), axis=1)).mean() * SIDE / len(pixels)
     stretch = 1 / np.clip(max(cells.std() / _CONTRAST, grain), 1 / _MAX_STRETCH, 1)
