@@ -51,7 +51,8 @@ def note_best(state: State, gated: bool) -> None:
     if not gated:
         for name, domain in state.domains.items():
             state.domains[name] = replace(domain, best=domain.best[:0])
-    if not gated or not state.model.head.blocks:
+        return
+    if not state.model.head.blocks:
         return
     for name, domain in state.domains.items():
         now = classify(state.model, domain.guard.images)

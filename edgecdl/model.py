@@ -36,6 +36,10 @@ class Head(nn.Module):
         logits = torch.unflatten(logits, 1, self.present.shape)
         return logits.masked_fill(~self.present, _ABSENT).amax(1)
 
+    def rowless(self) -> Tensor:
+        """Return which classes (C,) have no row in any block yet, on the CPU."""
+        return ~self.present.any(0).cpu()
+
     def add_classes(self, names: Sequence[str]) -> None:
         """Append the names that are new. Known classes keep their indices."""
         new = [name for name in names if name not in self.classes]

@@ -76,21 +76,23 @@ def adapt(state: State, request: Request, images: Images, pretrained: Weights) -
     method = find_method(methods.ADAPT, config.adapt.method)
     assert state.gmm is not None  # every version has one
     stream = images[_some(~Lookalikes(images).of(state.guard().images))]
-    different = evidence.count_different(stream, config.gate.min_images)
-    if config.gate.enabled and (reasons := gate.judge_size(different, config.gate)):
-        return Outcome(0, 0, {}, reasons)
+    before = None
+    if config.gate.enabled:
+        different = evidence.count_different(stream, config.gate.min_images)
+        if reasons := gate.judge_size(different, config.gate):
+            return Outcome(0, 0, {}, reasons)
+        before = evidence.Before.of(state, stream)
     split = split_stream(stream, state.trained_on(stream), config.memory)
     train = stream[split.train]
     state.domains[name] = replace(state.domain(name), held_back=stream[split.held])
 
     evidence.note_best(state, config.gate.enabled)
     witness = Witness(model.spec, pretrained).to(model.device)
-    before = evidence.Before.of(state, stream)
     replay, trusted = state.replay(), state.trusted()
     with _seeded(request.seed, state.model.device):
         method(AdaptJob(model, train, witness, replay, trusted, state.gmm, config))
     guards, reasons = evidence.on_guard(state), []
-    if config.gate.enabled:
+    if before is not None:
         found = evidence.on_stream(state, name, stream, before, witness)
         reasons = gate.judge_guard(guards, config.gate.adapt_risk)
         reasons += gate.judge_stream(found, config.gate)
@@ -117,7 +119,7 @@ def _extend_guard(state: State, request: Request, data: Labelled, groups: Tensor
 
 def _check_new_classes(state: State, train: Labelled) -> None:
     head = state.model.head
-    lacking = ~head.present.any(0).cpu() & (train.labels.bincount(minlength=len(head.classes)) == 0)
+    lacking = head.rowless() & (train.labels.bincount(minlength=len(head.classes)) == 0)
     if lacking.any():
         raise InputError(
             f"every image of the new class {head.classes[int(lacking.nonzero()[0])]!r} is held out "

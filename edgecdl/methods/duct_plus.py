@@ -56,7 +56,7 @@ def fine_tune(job: LearnJob, epochs: int) -> None:
 def _add_missing_rows(trainer: Trainer, job: LearnJob) -> None:
     """Start the row of each new class at its centre, less the mean of all centres."""
     head = job.model.head
-    missing = ~head.present.any(0).cpu()
+    missing = head.rowless()
     if not missing.any():
         return
     parts = (job.data, job.replay)

@@ -6,6 +6,7 @@ pseudo-label. The replay term is LDAuCID's own. At first only each class's sures
 """
 
 from collections.abc import Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -69,7 +70,5 @@ def _guessed_batches(trainer: Trainer, job: AdaptJob, size: int, epoch: int) -> 
         confidence, labels = guesses.max(1)
         surest = rank_within_class(labels, -confidence) < share * labels.bincount()[labels]
         chosen = Labelled(job.images, labels)[surest]
-        yield from (
-            chosen[batch]
-            for _, batch in zip(range(epoch), batches(len(chosen), size), strict=False)
-        )
+        for batch in islice(batches(len(chosen), size), epoch):
+            yield chosen[batch]
