@@ -28,6 +28,7 @@ class Training(Section):
     flip: bool = Field(False, description="mirror at random; wrong for text, digits and arrows")
     styles: float = Field(1.0, ge=0, le=1, description="scales the share of images restyled")
     patch_dropout: float = Field(0.4, ge=0, le=0.9, description="patches hidden in strong views")
+    retraining: float = Field(0.5, ge=0, le=1, description="share of the retrained head kept")
 
 
 class Learn(Section):
@@ -62,8 +63,7 @@ class Ldaucid(Section):
 
 
 class DuctPlus(Section):
-    expert_share: float = Field(0.2, ge=0, lt=1, description="share of the epochs for the expert")
-    merge: float = Field(0.25, ge=0, le=1, description="α_φ")
+    merge: float = Field(0.85, ge=0, le=1, description="α_φ: share of the task vector merged")
     later_styles: float = Field(0.3, ge=0, le=1, description="scales styles after the first round")
 
 

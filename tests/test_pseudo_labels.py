@@ -2,7 +2,7 @@ import torch
 from torch.nn.functional import normalize, one_hot
 
 from edgecdl.config import LdaucidPlus
-from edgecdl.methods.pseudo_labels import balance, propagate, pseudo_labels
+from edgecdl.methods.pseudo_labels import balance, propagate, pseudo_labels, refit_mixture
 
 
 def clusters(labels):
@@ -35,5 +35,20 @@ def test_neighbours_outvote_stray_mistakes():
     truth = torch.arange(90) % 3
     guessed = torch.cat([(truth[:15] + 1) % 3, truth[15:]])
     features = clusters(truth)
-    found = pseudo_labels(4.0 * one_hot(guessed), features, features, 0.6, LdaucidPlus())
+    found = pseudo_labels(4.0 * one_hot(guessed), features, features, True, LdaucidPlus())
+    assert torch.equal(found.argmax(1), truth)
+
+
+def test_the_streams_own_means_mend_a_class_that_the_model_half_misses():
+    truth = torch.arange(90) % 3
+    guessed = torch.where((truth == 2) & (torch.arange(90) < 60), 0, truth)
+    found = refit_mixture((4.0 * one_hot(guessed)).softmax(1), clusters(truth))
+    assert torch.equal(found.argmax(1), truth)
+
+
+def test_a_narrow_stream_is_not_shared_out_among_absent_classes():
+    truth = torch.arange(90) % 2
+    features = clusters(truth)
+    logits = 5.0 * one_hot(truth, 7) + torch.randn(90, 7) / 2
+    found = pseudo_labels(logits, features, features, False, LdaucidPlus())
     assert torch.equal(found.argmax(1), truth)

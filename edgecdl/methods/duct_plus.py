@@ -1,11 +1,9 @@
-"""The default labelled round: Duct's merge, then fine-tuning with the replay set.
+"""The default labelled round: Duct's steps, with the replay set and the GMM put to use.
 
-An expert takes the first share of the round's epochs and is merged as in `duct`. The rest go to
-fine-tuning the merged model on strong views, half new and half replayed, which does the work of
-Duct's retraining and transport. The first round has nothing to merge with, and only fine-tunes.
+The expert starts from the current model, not the pretrained one, and half of what it sees is
+replayed. Its task vector is merged, and the head is then retrained. The first round has nothing
+to merge with, and keeps its expert whole.
 """
-
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,24 +12,26 @@ from torch.nn.functional import cross_entropy
 from edgecdl.data.sets import Labelled
 from edgecdl.methods import duct
 from edgecdl.methods.jobs import LearnJob
+from edgecdl.methods.retraining import retrain_head
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
 from edgecdl.model import SHARED_BLOCK
 from edgecdl_runtime.errors import InputError
 
 
 def learn(job: LearnJob) -> None:
-    config, epochs = job.config.duct_plus, job.config.learn.epochs
-    labels, targets = job.data.labels.unique(return_inverse=True)
-    expert_epochs = int(config.expert_share * epochs)
-    if job.model.head.blocks and len(labels) > 1 and expert_epochs:
-        brief = job.config.override(learn={"epochs": expert_epochs}, duct={"merge": config.merge})
-        data = Labelled(job.data.images, targets)
-        duct.merge(job, duct.train_expert(replace(job, config=brief), labels, data)[0])
-        epochs -= expert_epochs
-    fine_tune(job, epochs)
+    model, config = job.model, job.config.duct_plus
+    first = not model.head.blocks
+    before = [parameter.detach().clone() for parameter in model.backbone.parameters()]
+    fine_tune(job)
+    if first:
+        return
+    for parameter, start in zip(model.backbone.parameters(), before, strict=True):
+        parameter.data.lerp_(start, 1 - config.merge)
+    embeddings = Trainer(model, job.config.training).embed_all(job.data.images)
+    retrain_head(job, embeddings, job.data.labels)
 
 
-def fine_tune(job: LearnJob, epochs: int) -> None:
+def fine_tune(job: LearnJob) -> None:
     """Train backbone and head. Replayed images count towards the epochs, so they cost no more."""
     model, config = job.model, job.config.learn
     if len(model.head.classes) < 2:
@@ -49,7 +49,7 @@ def fine_tune(job: LearnJob, epochs: int) -> None:
         return cross_entropy(logits, batch.labels.to(model.device), label_smoothing=SMOOTHING)
 
     groups = [trainer.backbone_group(config.rate), ([model.head.rows], config.head_rate)]
-    steps = epochs * steps_per_epoch(len(job.data), config.batch_size)
+    steps = config.epochs * steps_per_epoch(len(job.data), config.batch_size)
     trainer.minimise("fine-tuning", loss_at, groups, steps)
 
 

@@ -15,12 +15,12 @@ from torch.nn.functional import cross_entropy
 from edgecdl.data.sets import Labelled, rank_within_class
 from edgecdl.methods.jobs import AdaptJob
 from edgecdl.methods.pseudo_labels import breadth, pseudo_labels
+from edgecdl.methods.retraining import retrain_head
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
 
 _KEPT = (0.5, 0.95)  # share of each class that is trained on, in the first and last epochs
 _SETTLING_STEPS = 100  # a shorter round moves less, as replay has no time to undo its harm
 _BROAD = 0.6  # the breadth from which a stream is taken to hold most classes
-_GENTLE_BALANCE = 0.3  # too weak to move images that the model is sure of
 
 
 def adapt(job: AdaptJob) -> None:
@@ -28,8 +28,9 @@ def adapt(job: AdaptJob) -> None:
     trainer = Trainer(model, job.config.training)
     size = max(2, config.batch_size // 2)
     epoch = steps_per_epoch(len(job.images), size)
-    guessed = _guessed_batches(trainer, job, size, epoch)
-    replay_order = replay_batches(job.trusted, size // 2)
+    guesser = _Guesser(trainer, job)
+    guessed = guesser.batches(size, epoch)
+    replay_order = replay_batches(job.trusted, size)
 
     def loss_at(_: int) -> Tensor:
         parts = [(next(guessed), own.styles), (job.replay[next(replay_order)], own.replay_styles)]
@@ -46,29 +47,42 @@ def adapt(job: AdaptJob) -> None:
     rate = own.rate_boost * config.rate * min(1, steps / _SETTLING_STEPS) ** 0.5
     groups = [trainer.backbone_group(rate), ([model.head.rows], config.head_rate)]
     trainer.minimise("adapting", loss_at, groups, steps)
+    if guesser.broad:
+        guesser.refresh()
+        retrain_head(job, guesser.embeddings, guesser.guesses.argmax(1))
 
 
-def _guessed_batches(trainer: Trainer, job: AdaptJob, size: int, epoch: int) -> Iterator[Labelled]:
-    """Yield pseudo-labelled batches, `epoch` of them for each epoch.
+class _Guesser:
+    """The stream's pseudo-labels.
 
     A stream that holds most classes is balanced, and labelled afresh in every epoch. A narrow one
     keeps its first, gentle labels: balancing it would split one class into several.
     """
-    config, head = job.config.ldaucid_plus, job.model.head
-    witnessed = Trainer(job.witness, job.config.training).embed_all(job.images)
+
+    def __init__(self, trainer: Trainer, job: AdaptJob) -> None:
+        self._trainer, self._job = trainer, job
+        self._witnessed = Trainer(job.witness, job.config.training).embed_all(job.images)
+        self.embeddings = trainer.embed_all(job.images)
+        gentle = self._guess(broad=False)
+        self.broad = breadth(gentle.argmax(1), len(job.model.head.classes)) >= _BROAD
+        self.guesses = self._guess(broad=True) if self.broad else gentle
+
+    def refresh(self) -> None:
+        self.embeddings = self._trainer.embed_all(self._job.images)
+        self.guesses = self._guess(self.broad)
+
+    def batches(self, size: int, epoch: int) -> Iterator[Labelled]:
+        """Yield pseudo-labelled batches, `epoch` of them for each epoch."""
+        for number, share in enumerate(torch.linspace(*_KEPT, self._job.config.adapt.epochs)):
+            if number and self.broad:
+                self.refresh()
+            confidence, labels = self.guesses.max(1)
+            surest = rank_within_class(labels, -confidence) < share * labels.bincount()[labels]
+            chosen = Labelled(self._job.images, labels)[surest]
+            for batch in islice(batches(len(chosen), size), epoch):
+                yield chosen[batch]
 
     @torch.no_grad()
-    def guess(embeddings: Tensor, balance: float) -> Tensor:
-        return pseudo_labels(head(embeddings), embeddings, witnessed, balance, config).cpu()
-
-    embeddings = trainer.embed_all(job.images)
-    guesses = guess(embeddings, _GENTLE_BALANCE)
-    broad = breadth(guesses.argmax(1), len(head.classes)) >= _BROAD
-    for number, share in enumerate(torch.linspace(*_KEPT, job.config.adapt.epochs)):
-        if broad:
-            guesses = guess(trainer.embed_all(job.images) if number else embeddings, config.balance)
-        confidence, labels = guesses.max(1)
-        surest = rank_within_class(labels, -confidence) < share * labels.bincount()[labels]
-        chosen = Labelled(job.images, labels)[surest]
-        for batch in islice(batches(len(chosen), size), epoch):
-            yield chosen[batch]
+    def _guess(self, broad: bool) -> Tensor:
+        logits, config = self._job.model.head(self.embeddings), self._job.config.ldaucid_plus
+        return pseudo_labels(logits, self.embeddings, self._witnessed, broad, config).cpu()

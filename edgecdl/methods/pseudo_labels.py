@@ -1,8 +1,9 @@
 """Guess the labels of a stream from a model's logits and from which images look alike.
 
-A model errs on a new domain mostly by favouring a few classes, and on single images. So its
-predictions are partly balanced, and spread over the nearest-neighbour graph, where neighbours
-outvote a stray mistake.
+A model errs on a new domain mostly by favouring a few classes, by looking for a class where it lay
+in other domains, and on single images. So its predictions are partly balanced, redrawn from the
+stream's own class means, and spread over the nearest-neighbour graph, where neighbours outvote a
+stray mistake.
 """
 
 import torch
@@ -10,22 +11,40 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from edgecdl.config import LdaucidPlus
+from edgecdl.model import cosine_logits
 
 _SPREAD = 0.9  # α: the share of an image's label that comes from its neighbours
+_GENTLE_BALANCE = 0.3  # too weak to move images that the model is sure of
+_EM_STEPS = 2
+_MIXTURE_SHARE = 0.5  # alone, it fails where images cluster by style rather than by class
 _ITERATIONS = 20
 _CHUNK = 512  # rows of the similarity matrix in memory at a time
 
 
 def pseudo_labels(
-    logits: Tensor, embeddings: Tensor, witnessed: Tensor, strength: float, config: LdaucidPlus
+    logits: Tensor, embeddings: Tensor, witnessed: Tensor, broad: bool, config: LdaucidPlus
 ) -> Tensor:
-    """Return class probabilities (N, C), given the model's and the witness's embeddings (N, D)."""
+    """Return class probabilities (N, C), given the model's and the witness's embeddings (N, D).
+
+    Unless the stream is `broad`, absent classes would each claim a part of those that are there.
+    So it is balanced only gently, and gets no class means of its own.
+    """
     parts = ((embeddings, 1 - config.witness), (witnessed, config.witness))
     features = torch.cat(
         [weight**0.5 * normalize(part - part.mean(0)) for part, weight in parts], 1
     )
+    strength = config.balance if broad else _GENTLE_BALANCE
     start = balance(logits.softmax(1), strength)
+    if broad:
+        start = balance(start.lerp(refit_mixture(start, features), _MIXTURE_SHARE), strength)
     return balance(propagate(start, features, config.neighbours), strength)
+
+
+def refit_mixture(probabilities: Tensor, features: Tensor) -> Tensor:
+    """Run EM for a mixture on the unit sphere, with one mean for each class and equal spreads."""
+    for _ in range(_EM_STEPS):
+        probabilities = cosine_logits(features, probabilities.T @ features).softmax(1)
+    return probabilities
 
 
 def breadth(labels: Tensor, classes: int) -> float:

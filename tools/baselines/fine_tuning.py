@@ -1,4 +1,4 @@
-"""Fine-tuning, with the default method's own loop and augmentation, but without Duct's merge."""
+"""Fine-tuning, with the default method's loop and augmentation, but no merge and no retraining."""
 
 from dataclasses import replace
 
@@ -11,4 +11,4 @@ def in_sequence(job: LearnJob) -> None:
 
 
 def with_replay(job: LearnJob) -> None:
-    fine_tune(job, job.config.learn.epochs)
+    fine_tune(job)
