@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from edgecdl.config import Gate
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.gate import GuardEvidence, StreamEvidence
@@ -16,7 +17,7 @@ from edgecdl.methods.training import classify, embed_all, logits_of
 from edgecdl.model import Model
 from edgecdl.state import State
 
-_WITNESSED = 200  # most changed predictions that the witness is asked about
+_WITNESSED = 200  # most changed predictions that the witness is asked about, on a narrow stream
 
 
 @dataclass(frozen=True)
@@ -72,15 +73,16 @@ def on_guard(state: State) -> list[GuardEvidence]:
 
 
 def on_stream(
-    state: State, name: str, stream: Images, before: Before, witness: Model
+    state: State, name: str, stream: Images, before: Before, witness: Model, config: Gate
 ) -> StreamEvidence:
     after, classes = classify(state.model, stream), len(state.model.head.classes)
     held, changed = stream.among(state.domains[name].held_back), after != before.labels
-    asked = changed.nonzero()[:_WITNESSED, 0]
+    spread = breadth(after, classes)
+    asked = changed.nonzero()[: _WITNESSED if spread < config.min_breadth else 0, 0]
     votes = _nearest_class(witness, _labelled(state), stream[asked])
     return StreamEvidence(
         guarded=int(torch.isin(state.domains[name].guard.labels, after).sum()),
-        breadth=breadth(after, classes),
+        breadth=spread,
         held_back=int(held.sum()),
         held_back_breadth=(breadth(before.labels[held], classes), breadth(after[held], classes)),
         overturned=float((changed & before.sure).double().mean()),

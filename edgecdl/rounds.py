@@ -93,7 +93,7 @@ def adapt(state: State, request: Request, images: Images, pretrained: Weights) -
         method(AdaptJob(model, train, witness, replay, trusted, state.gmm, config))
     guards, reasons = evidence.on_guard(state), []
     if before is not None:
-        found = evidence.on_stream(state, name, stream, before, witness)
+        found = evidence.on_stream(state, name, stream, before, witness, config.gate)
         reasons = gate.judge_guard(guards, config.gate.adapt_risk)
         reasons += gate.judge_stream(found, config.gate)
     if not reasons:

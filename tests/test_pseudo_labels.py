@@ -35,7 +35,7 @@ def test_neighbours_outvote_stray_mistakes():
     truth = torch.arange(90) % 3
     guessed = torch.cat([(truth[:15] + 1) % 3, truth[15:]])
     features = clusters(truth)
-    found = pseudo_labels(4.0 * one_hot(guessed), features, features, True, LdaucidPlus())
+    found = pseudo_labels(4.0 * one_hot(guessed), features, features, 1, LdaucidPlus())
     assert torch.equal(found.argmax(1), truth)
 
 
@@ -50,5 +50,5 @@ def test_a_narrow_stream_is_not_shared_out_among_absent_classes():
     truth = torch.arange(90) % 2
     features = clusters(truth)
     logits = 5.0 * one_hot(truth, 7) + torch.randn(90, 7) / 2
-    found = pseudo_labels(logits, features, features, False, LdaucidPlus())
+    found = pseudo_labels(logits, features, features, 0.2, LdaucidPlus())
     assert torch.equal(found.argmax(1), truth)

@@ -14,13 +14,12 @@ from torch.nn.functional import cross_entropy
 
 from edgecdl.data.sets import Labelled, rank_within_class
 from edgecdl.methods.jobs import AdaptJob
-from edgecdl.methods.pseudo_labels import breadth, pseudo_labels
+from edgecdl.methods.pseudo_labels import BROAD, breadth, pseudo_labels
 from edgecdl.methods.retraining import retrain_head
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
 
 _KEPT = (0.5, 0.95)  # share of each class that is trained on, in the first and last epochs
 _SETTLING_STEPS = 100  # a shorter round moves less, as replay has no time to undo its harm
-_BROAD = 0.6  # the breadth from which a stream is taken to hold most classes
 
 
 def adapt(job: AdaptJob) -> None:
@@ -63,13 +62,13 @@ class _Guesser:
         self._trainer, self._job = trainer, job
         self._witnessed = Trainer(job.witness, job.config.training).embed_all(job.images)
         self.embeddings = trainer.embed_all(job.images)
-        gentle = self._guess(broad=False)
-        self.broad = breadth(gentle.argmax(1), len(job.model.head.classes)) >= _BROAD
-        self.guesses = self._guess(broad=True) if self.broad else gentle
+        self._breadth = breadth(self._guess(0).argmax(1), len(job.model.head.classes))
+        self.broad = self._breadth >= BROAD
+        self.guesses = self._guess(self._breadth)
 
     def refresh(self) -> None:
         self.embeddings = self._trainer.embed_all(self._job.images)
-        self.guesses = self._guess(self.broad)
+        self.guesses = self._guess(self._breadth)
 
     def batches(self, size: int, epoch: int) -> Iterator[Labelled]:
         """Yield pseudo-labelled batches, `epoch` of them for each epoch."""
@@ -83,6 +82,6 @@ class _Guesser:
                 yield chosen[batch]
 
     @torch.no_grad()
-    def _guess(self, broad: bool) -> Tensor:
+    def _guess(self, evenness: float) -> Tensor:
         logits, config = self._job.model.head(self.embeddings), self._job.config.ldaucid_plus
-        return pseudo_labels(logits, self.embeddings, self._witnessed, broad, config).cpu()
+        return pseudo_labels(logits, self.embeddings, self._witnessed, evenness, config).cpu()

@@ -6,6 +6,7 @@ stream's own class means, and spread over the nearest-neighbour graph, where nei
 stray mistake.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -13,30 +14,31 @@ from torch.nn.functional import normalize
 from edgecdl.config import LdaucidPlus
 from edgecdl.model import cosine_logits
 
+BROAD = 0.6  # the breadth from which a stream is taken to hold most classes
+_EVEN = (0.7, 0.9)  # the breadths between which the mixture's share rises from none to all
 _SPREAD = 0.9  # α: the share of an image's label that comes from its neighbours
 _GENTLE_BALANCE = 0.3  # too weak to move images that the model is sure of
 _EM_STEPS = 2
-_MIXTURE_SHARE = 0.5  # alone, it fails where images cluster by style rather than by class
 _ITERATIONS = 20
 _CHUNK = 512  # rows of the similarity matrix in memory at a time
 
 
 def pseudo_labels(
-    logits: Tensor, embeddings: Tensor, witnessed: Tensor, broad: bool, config: LdaucidPlus
+    logits: Tensor, embeddings: Tensor, witnessed: Tensor, evenness: float, config: LdaucidPlus
 ) -> Tensor:
     """Return class probabilities (N, C), given the model's and the witness's embeddings (N, D).
 
-    Unless the stream is `broad`, absent classes would each claim a part of those that are there.
-    So it is balanced only gently, and gets no class means of its own.
+    `evenness` is the stream's breadth. Balancing, and the mixture still more, let a rare or absent
+    class claim a part of a common one. So each is used only as far as the classes are even.
     """
     parts = ((embeddings, 1 - config.witness), (witnessed, config.witness))
     features = torch.cat(
         [weight**0.5 * normalize(part - part.mean(0)) for part, weight in parts], 1
     )
-    strength = config.balance if broad else _GENTLE_BALANCE
+    strength = config.balance if evenness >= BROAD else _GENTLE_BALANCE
     start = balance(logits.softmax(1), strength)
-    if broad:
-        start = balance(start.lerp(refit_mixture(start, features), _MIXTURE_SHARE), strength)
+    if share := float(np.interp(evenness, _EVEN, (0, 1))):
+        start = balance(start.lerp(refit_mixture(start, features), share), strength)
     return balance(propagate(start, features, config.neighbours), strength)
 
 
