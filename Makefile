@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/edgecdl demo
 
-test: .venv/installed
+test: .venv/installed .venv/runtimes/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
@@ -18,4 +18,12 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[host,cpu,dev]'
+	touch $@
+
+# Other builds of ONNX Runtime, for the tests that run under them. They cannot share a venv.
+.venv/runtimes/installed: | .venv/installed
+	mkdir -p $(@D)
+	$(BIN)/pip install --target $(@D)/oldest --no-deps \
+		'onnxruntime==1.17.3; python_version < "3.13"' 'numpy==1.26.4; python_version < "3.13"'
+	$(BIN)/pip install --target $(@D)/gpu --no-deps 'onnxruntime-gpu; platform_machine == "x86_64"'
 	touch $@

@@ -10,6 +10,7 @@ import numpy as np
 from edgecdl.listing import new_classes, read_listing
 from edgecdl_runtime.classifier import Classifier
 from edgecdl_runtime.errors import ImageError, InputError
+from edgecdl_runtime.loading import BackendName
 
 _log = logging.getLogger(__name__)
 
@@ -54,15 +55,16 @@ def score(
     )
 
 
-def evaluate_export(model: Path, data: Path) -> Evaluation:
+def evaluate_export(model: Path, data: Path, backend: BackendName = "auto") -> Evaluation:
     """Score an exported model, run as a device would run it."""
-    classifier = Classifier(model)
+    classifier = Classifier(model, backend)
     entries = read_listing(data, classifier.card.classes)
     labels, predicted = [], []
-    for entry in entries:
-        try:
-            predicted.append(classifier.predict(entry.path).label)
+    results = classifier.predict_all(entry.path for entry in entries)
+    for entry, result in zip(entries, results, strict=True):
+        if isinstance(result, ImageError):
+            _log.warning("skipped %s: %s", entry.path, result)
+        else:
+            predicted.append(result.label)
             labels.append(entry.label)
-        except ImageError as error:
-            _log.warning("skipped %s: %s", entry.path, error)
     return score(classifier.card.classes, labels, predicted, len(entries) - len(labels))

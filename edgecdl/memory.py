@@ -7,7 +7,7 @@ from torch import Tensor
 
 from edgecdl.config import Memory
 from edgecdl.data.sets import Images, Labelled
-from edgecdl.methods.consolidation import select_replay, unknown_threshold, update_gmm
+from edgecdl.methods.consolidation import select_replay, update_gmm
 from edgecdl.methods.training import embed_all
 from edgecdl.state import State
 
@@ -47,7 +47,9 @@ def consolidate(
         torch.cat([embed_all(model, known.guard.images), embed_all(model, known.held_back)]).cpu()
         for known in state.domains.values()
     ]
-    state.unknown_above = unknown_threshold(state.gmm, [all_embeddings, *unseen])
+    state.unknown_above = state.gmm.unknown_threshold(
+        part.numpy() for part in (all_embeddings, *unseen)
+    )
 
     trusted = torch.cat([torch.full((int(new.sum()),), given is not None), old_trusted])
     own = slice(len(trusted))

@@ -77,8 +77,8 @@ class Model(nn.Module):
         self.spec = backbone
         self.backbone = backbone.build(weights)
         self.head = head or Head(backbone.width)
-        self.register_buffer("mean", 255 * torch.tensor(backbone.mean), persistent=False)
-        self.register_buffer("std", 255 * torch.tensor(backbone.std), persistent=False)
+        for name, values in (("mean", backbone.mean), ("std", backbone.std)):
+            self.register_buffer(name, 255 * torch.tensor(values)[:, None, None], persistent=False)
         self.eval()
 
     @property
@@ -86,7 +86,7 @@ class Model(nn.Module):
         return self.mean.device
 
     def embed(self, image: Tensor) -> Tensor:
-        features = self.backbone(((image.float() - self.mean) / self.std).permute(0, 3, 1, 2))
+        features = self.backbone((image.float().permute(0, 3, 1, 2) - self.mean) / self.std)
         return normalize(features.float(), dim=-1)
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,15 +4,12 @@ import os
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 
-from edgecdl import methods, rounds
+from edgecdl import exports, methods, rounds
 from edgecdl.backbone import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, fetch
 from edgecdl.config import Config
-from edgecdl.data.decoding import distinct
-from edgecdl.data.sets import Labelled
 from edgecdl.evaluation import Evaluation, score
 from edgecdl.history import Refusal, RefusedError, Round, Version
 from edgecdl.inputs import read_entries, read_labelled, read_unlabelled
@@ -20,27 +17,17 @@ from edgecdl.methods.training import choose_device, classify
 from edgecdl.registry import Registry
 from edgecdl.state import State
 from edgecdl.versions import Versions
-from edgecdl_export import Parity, build_bundle, build_graph
+from edgecdl_runtime.device.updates import KEPT_RELEASES
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.files import check_output, sole_writer, write_atomically
 from edgecdl_runtime.formats import bundle
-from edgecdl_runtime.formats.card import Card
-from edgecdl_runtime.images import Pixels
+from edgecdl_runtime.formats.bundle import Bundle, BundleManifest
+from edgecdl_runtime.formats.card import ENGINE_SUFFIX, Precision, Target
 
 PathLike = str | os.PathLike[str]
 
 _CONFIG_FILE = "edgecdl.toml"
 _STORE = "store"
-_PARITY_IMAGES = 256
-_RELEASES_ON_A_DEVICE = 2
-
-
-@dataclass(frozen=True)
-class Export:
-    path: Path
-    version: int
-    release: int | None  # of a bundle
-    parity: Parity
 
 
 class Project:
@@ -154,36 +141,40 @@ class Project:
         predicted = [classes[label] for label in classify(model, images).tolist()]
         return score(classes, [entry.label for entry in entries], predicted, unreadable)
 
-    def export(self, output: PathLike, *, check_with: PathLike | None = None) -> Export:
-        """Write the current version as an `.onnx` file or a signed `.edgecdl` bundle.
+    def export(
+        self,
+        output: PathLike,
+        *,
+        precision: Precision = "fp32",
+        target: Target | None = None,
+        check_with: PathLike | None = None,
+    ) -> exports.Export:
+        """Write the current version as a signed `.edgecdl` bundle, as `.onnx` or as an `.engine`.
 
-        It is first compared with the torch model, on the guard and replay sets or on the images
-        under `check_with`.
+        It is first compared with the torch model, on held-out images and those under `check_with`.
         """
-        path = Path(output)
-        if path.suffix not in (".onnx", bundle.SUFFIX):
-            raise InputError(f"{path} names no known format; end it in .onnx or {bundle.SUFFIX}")
+        path, release, extra = Path(output), None, None
+        target = exports.choose_target(path, precision, target)
         check_output(path)
         number = self._existing(None)
+        if check_with:
+            extra, _ = read_unlabelled([Path(check_with)], self._registry, self._image_size, None)
         state = self.versions.load(number)
-        assert state.gmm is not None  # every version has one
-        card = Card(
-            version=number,
-            classes=state.model.head.classes,
-            image_size=self._image_size,
-            gmm=state.gmm,
-            unknown_above=state.unknown_above,
+        if path.suffix == bundle.SUFFIX:
+            with sole_writer(self._store):
+                built = exports.build_version(state, number, precision, target, extra)
+                release = self._registry.new_release(number, built.card.gmm.model)
+                signed = Bundle(BundleManifest(release=release, card=built.card), built.graph)
+                write_atomically(path, signed.to_bytes(self._registry.signing_key()))
+        else:
+            built = exports.build_version(state, number, precision, target, extra)
+            if path.suffix == ENGINE_SUFFIX:
+                exports.write_engine(path, built)
+            else:
+                write_atomically(path, built.graph)
+        return exports.Export(
+            path, number, release, precision, target, built.int8_layers, built.parity
         )
-        if path.suffix == ".onnx":
-            data, parity = build_graph(state.model, card, self._parity_images(state, check_with))
-            write_atomically(path, data)
-            return Export(path, number, None, parity)
-        with sole_writer(self._store):
-            data, parity = build_graph(state.model, card, self._parity_images(state, check_with))
-            release = self._registry.new_release(number, state.gmm.model)
-            signed = build_bundle(data, card, release).to_bytes(self._registry.signing_key())
-            write_atomically(path, signed)
-        return Export(path, number, release, parity)
 
     def log(self) -> list[Version]:
         return [self.versions.record(number) for number in self.versions.numbers()]
@@ -213,18 +204,6 @@ class Project:
                 "labelled images first"
             )
         return number
-
-    def _parity_images(self, state: State, check_with: PathLike | None) -> Pixels:
-        if check_with:
-            images, _ = read_unlabelled([Path(check_with)], self._registry, self._image_size, None)
-        else:
-            images = Labelled.join([state.guard(), state.replay()]).images
-        if not len(images):
-            raise InputError(
-                "the guard and replay sets are empty, so there is nothing to check the export on; "
-                "name some real images with --check-with"
-            )
-        return images[distinct(images)[:_PARITY_IMAGES]].pixels().numpy()
 
     def _conclude(
         self,
@@ -258,7 +237,7 @@ class Project:
             self.versions.note_refusal(refusal)
             raise RefusedError(refusal)
         version = self.versions.commit(state, record, outcome.guard_accuracy)
-        released = self._registry.released_versions(_RELEASES_ON_A_DEVICE)
+        released = self._registry.released_versions(KEPT_RELEASES)
         self.versions.prune(request.config.memory.versions, {version.parent, *released})
         return version
 

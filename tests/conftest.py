@@ -1,10 +1,16 @@
 import shutil
+from importlib.util import find_spec
 
 import pytest
+from hypothesis import settings
 
 from edgecdl import Project
 from edgecdl_runtime import Device
+from edgecdl_runtime.backends.engines import Engines
 from tests.support import new_project, write_domain
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
@@ -41,3 +47,12 @@ def device(learnt, tmp_path):
     with Device.init(tmp_path / "device", learnt / "camera.json") as device:
         device.install(learnt / "model.edgecdl")
         yield device
+
+
+@pytest.fixture
+def engines(tmp_path, monkeypatch):
+    """The product's own engine builder, on TensorRT-RTX, which needs no GPU."""
+    if not find_spec("tensorrt_rtx"):
+        pytest.skip("TensorRT-RTX has no build for this machine")
+    monkeypatch.setenv("POLYGRAPHY_USE_TENSORRT_RTX", "1")
+    return Engines(tmp_path / "engines", "no GPU")

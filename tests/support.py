@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import sys
+from pathlib import Path
 
 import numpy as np
+import pytest
 import timm
 import torch
 from click.testing import CliRunner
@@ -80,3 +83,11 @@ def snapshot(folder):
     """Return the hash of every file under `folder`."""
     files = [path for path in folder.rglob("*") if path.is_file() and path.name != ".lock"]
     return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def other_runtime(name):
+    """Return the environment in which Python loads another ONNX Runtime, that make installed."""
+    folder = Path(sys.prefix, "runtimes", name)
+    if not folder.is_dir():
+        pytest.skip(f"{folder} is missing; `make test` installs it where there is a wheel")
+    return {"PYTHONPATH": str(folder)}

@@ -12,7 +12,7 @@ from PIL import Image
 
 from edgecdl.registry import Registry
 from edgecdl_runtime import Classifier, Device
-from edgecdl_runtime.errors import FormatError, InputError
+from edgecdl_runtime.errors import EdgecdlError, FormatError, InputError
 from edgecdl_runtime.formats.bundle import Bundle
 from tests.support import new_project, write_domain
 
@@ -92,9 +92,9 @@ def newer_schema(data, key):
 
 
 def failing_probes(data, key):
-    probes = Bundle.from_bytes(data, "bundle").manifest.probes
-    wrong = probes.model_copy(update={"embeddings": -probes.embeddings})
-    return resigned(data, key, release=2, probes=wrong)
+    card = Bundle.from_bytes(data, "bundle").manifest.card
+    wrong = card.probes.model_copy(update={"embeddings": -card.probes.embeddings})
+    return resigned(data, key, release=2, card=card.model_copy(update={"probes": wrong}))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_bad_bundle_is_refused_and_the_old_model_runs_on(
 ):
     key = Registry(learnt / "project/store").signing_key()
     (tmp_path / "bad.edgecdl").write_bytes(spoil((learnt / "model.edgecdl").read_bytes(), key))
-    with pytest.raises(FormatError, match=reason):
+    with pytest.raises(EdgecdlError, match=reason):
         device.install(tmp_path / "bad.edgecdl")
     assert Device(device.state).status().release == 1
     assert device.predict(day / "rows/0.png").label == "rows"

@@ -1,6 +1,11 @@
 import copy
 import json
+import os
+import subprocess
+import sys
 import zipfile
+from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -8,32 +13,110 @@ import onnxruntime
 import pytest
 import torch
 
+from edgecdl.data.sets import Images
 from edgecdl.evaluation import evaluate_export
-from edgecdl_export.parity import check_parity
-from edgecdl_runtime.errors import NumericalError
-from tests.support import CLASSES, SIZE, labelled
+from edgecdl.exports import gather_evidence
+from edgecdl_export import Check, Source, build
+from edgecdl_export.operators import check_for_tensorrt
+from edgecdl_export.parity import Outputs, compare, fault
+from edgecdl_runtime import Classifier
+from edgecdl_runtime.errors import BackendError, InputError, NumericalError
+from tests.support import CLASSES, SIZE, configure, labelled, new_project, other_runtime, run_json
+
+BACKBONES = ["test_resnet", "test_vit"]
+FORMS = ["fp32 cpu", "fp16 cpu", "fp16 tensorrt", "int8 cpu", "int8 tensorrt"]
 
 
-def test_the_file_is_self_contained_and_names_no_local_path(learnt):
-    data = (learnt / "model.onnx").read_bytes()
+@pytest.fixture(scope="module")
+def projects(tmp_path_factory, day):
+    root = tmp_path_factory.mktemp("projects")
+    made = {name: new_project(root / name, name) for name in BACKBONES}
+    for project in made.values():
+        project.learn(day, "day", device="cpu")
+    return made
+
+
+@pytest.fixture(scope="module", params=[f"{name} {form}" for name in BACKBONES for form in FORMS])
+def exported(request, projects):
+    backbone, precision, target = request.param.split()
+    trained = projects[backbone]
+    path = trained.folder / f"{precision}-{target}.onnx"
+    trained.export(path, precision=precision, target=target)
+    model = trained.versions.load(1).model
+    return SimpleNamespace(path=path, precision=precision, target=target, model=model)
+
+
+def test_the_file_is_self_contained_and_names_no_local_path(exported):
+    data = exported.path.read_bytes()
     model = onnx.load_from_string(data)
     assert model.ir_version == 8
     assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", 18)]
     assert not any(tensor.external_data for tensor in model.graph.initializer)
-    assert b"site-packages" not in data
-    assert b".py" not in data
+    assert not [word for word in (b"site-packages", b'.py"', b"/tmp/") if word in data]
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    assert json.loads(metadata["names"]) == list(CLASSES)
+    assert (json.loads(metadata["imgsz"]), metadata["precision"]) == (
+        [SIZE] * 2,
+        exported.precision,
+    )
 
 
-@pytest.mark.parametrize("batch", [1, 2, 7])
-def test_plain_onnx_runtime_runs_any_batch_size(learnt, project, batch):
-    session = onnxruntime.InferenceSession(learnt / "model.onnx")
-    assert json.loads(session.get_modelmeta().custom_metadata_map["names"]) == list(CLASSES)
-    images = labelled(5).images[:batch].pixels()
-    logits, embedding = session.run(["logits", "embedding"], {"image": images.numpy()})
-    with torch.no_grad():
-        expected = project.versions.load(1).model(images)
-    np.testing.assert_allclose(logits, expected[0], atol=1e-3)
-    np.testing.assert_allclose(embedding, expected[1], atol=1e-4)
+def test_the_precision_is_written_into_the_graph(exported):
+    weights = Counter()
+    for tensor in onnx.load(exported.path).graph.initializer:
+        weights[onnx.TensorProto.DataType.Name(tensor.data_type)] += np.prod(tensor.dims)
+    expected = {"fp32": "FLOAT", "fp16": "FLOAT16", "int8": "INT8"}[exported.precision]
+    assert weights[expected] > 0.8 * weights.total()
+
+
+def test_plain_onnx_runtime_runs_any_batch_size(exported):
+    session = onnxruntime.InferenceSession(exported.path)
+    tolerance = {"fp32": 1e-4, "fp16": 5e-3, "int8": 5e-2}[exported.precision]
+    for batch in (1, 2, 7):
+        images = labelled(5).images[:batch].pixels()
+        logits, embedding = session.run(["logits", "embedding"], {"image": images.numpy()})
+        with torch.no_grad():
+            expected = exported.model(images)
+        np.testing.assert_allclose(logits, expected[0], atol=30 * tolerance)
+        np.testing.assert_allclose(embedding, expected[1], atol=tolerance)
+
+
+def test_the_oldest_onnx_runtime_and_numpy_pass_the_probes(exported):
+    program = "import sys, edgecdl_runtime as r, onnxruntime as o\n"
+    program += "print(r.Classifier(sys.argv[1]).backend.name, o.__version__)"
+    environment = os.environ | other_runtime("oldest")
+    output = subprocess.check_output(
+        [sys.executable, "-c", program, exported.path], env=environment
+    )
+    assert output.startswith(b"cpu 1.17.")
+
+
+def test_statistics_belong_to_the_exported_precision(exported):
+    card = Classifier(exported.path).card
+    assert (card.gmm.model == exported.model.digest()) == (exported.precision == "fp32")
+
+
+def test_the_unknown_threshold_and_the_gmm_follow_an_export_that_moves_embeddings(
+    project, monkeypatch
+):
+    def skewed(model):
+        model = copy.deepcopy(model)
+        division = next(node for node in model.graph.node if node.op_type == "Div")
+        std = next(part for part in model.graph.initializer if part.name == division.input[1])
+        std.raw_data = (1.2 * onnx.numpy_helper.to_array(std)).tobytes()
+        return model
+
+    monkeypatch.setattr("edgecdl_export.half.store_in_half", skewed)
+    monkeypatch.setattr(sys.modules["edgecdl_export.build"], "fault", lambda *_: None)
+    project.export(project.folder / "m.onnx", precision="fp16", target="cpu")
+    state, classifier = project.versions.load(1), Classifier(project.folder / "m.onnx")
+    _, embeddings = classifier.backend.run(labelled(7, per_class=60).images.pixels().numpy())
+    gmm, centre = classifier.card.gmm, embeddings.mean(0)
+    assert np.linalg.norm(gmm.means.mean(0) - centre) < np.linalg.norm(
+        state.gmm.means.mean(0) - centre
+    )
+    assert classifier.card.unknown_above != state.unknown_above
+    assert (gmm.novelty(embeddings) > classifier.card.unknown_above).mean() < 0.1
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.edgecdl"])
@@ -41,16 +124,53 @@ def test_an_export_scores_as_its_version_does(learnt, project, dusk, name):
     assert evaluate_export(learnt / name, dusk) == project.evaluate(dusk)
 
 
-def test_a_graph_that_disagrees_with_the_torch_model_is_refused(learnt, project):
-    model, graph = project.versions.load(1).model, (learnt / "model.onnx").read_bytes()
-    images = labelled(5).images.pixels().numpy()
-    assert check_parity(model, graph, images).agreement == 1
-    swapped_classes, other_preprocessing = copy.deepcopy(model), copy.deepcopy(model)
-    swapped_classes.head.rows.data = model.head.rows.data.flip(1)
-    other_preprocessing.mean += 10
-    for other in (swapped_classes, other_preprocessing):
-        with pytest.raises(NumericalError, match="disagrees"):
-            check_parity(other, graph, images)
+def test_calibration_covers_every_domain_and_shares_no_image_with_the_check(project, dusk):
+    project = configure(project, gate={"enabled": False})
+    project.adapt(dusk, "dusk")
+    state = project.versions.load(2)
+    evidence = gather_evidence(state, "int8", state.replay().images)
+    calibration = Images.of(torch.from_numpy(evidence.calibration))
+    shares = [calibration.among(part.replay.images).sum() for part in state.domains.values()]
+    assert shares == [48, 48]
+    assert list(evidence.domains) == ["day", "dusk"]
+    for check in (*evidence.domains.values(), *evidence.others.values()):
+        assert not Images.of(torch.from_numpy(check.images)).among(calibration).any()
+    result = run_json("export", "-o", project.folder / "m.onnx", "--project", project.folder)
+    accuracies = {name: part["accuracy"] for name, part in result["parity"]["domains"].items()}
+    assert accuracies == pytest.approx(project.log()[-1].guard_accuracy)
+
+
+def test_a_graph_that_disagrees_with_the_torch_model_is_refused(project, monkeypatch):
+    state = project.versions.load(1)
+    other = copy.deepcopy(state.model)
+    other.mean += 10
+    monkeypatch.setattr(sys.modules["edgecdl_export.build"], "streamline", lambda *_: other)
+    source = Source(state.model, 1, list(CLASSES), SIZE, state.gmm, state.unknown_above)
+    with pytest.raises(NumericalError, match="disagrees"):
+        build(source, gather_evidence(state, "fp32", None), "fp32", "cpu")
+
+
+def judged(flips, margin=9.0, label=0):
+    """Judge 200-image domains in which so many predictions change from class 0 to class 1."""
+    checks, expected, found = {}, {}, {}
+    for name, count in flips.items():
+        logits = np.tile([margin, 0], (200, 1))
+        checks[name] = Check(np.empty(200), np.full(200, label))
+        expected[name] = Outputs(logits, np.ones((200, 1)))
+        found[name] = Outputs(np.vstack([logits[:count, ::-1], logits[count:]]), np.ones((200, 1)))
+    return fault(compare(checks, expected, found), "int8")
+
+
+def test_an_export_may_lose_one_point_and_no_more():
+    assert judged({"day": 2}) is None
+    assert judged({"day": 3}) == "it loses 1.5 points of accuracy"
+    assert judged({"day": 0, "dusk": 3}) == "it loses 1.5 points of accuracy on dusk"
+    assert judged({"day": 50}, label=1) is None
+
+
+def test_without_labels_a_tie_may_tip_but_a_sure_prediction_may_not():
+    assert judged({"dusk": 20}, margin=0.01, label=-1) is None
+    assert judged({"dusk": 20}, label=-1) == "it loses 10.0 points of accuracy"
 
 
 def test_a_bundle_holds_the_graph_and_synthetic_probes_only(learnt, project):
@@ -62,3 +182,15 @@ def test_a_bundle_holds_the_graph_and_synthetic_probes_only(learnt, project):
 
 def test_every_bundle_is_a_new_release(project, tmp_path):
     assert [project.export(tmp_path / "again.edgecdl").release for _ in range(2)] == [2, 3]
+
+
+def test_tensorrt_builds_an_engine_from_its_graphs_and_from_no_cpu_int8(exported, engines):
+    graph, card = exported.path.read_bytes(), Classifier(exported.path).card
+    if (exported.precision, exported.target) == ("int8", "cpu"):
+        with pytest.raises(InputError, match="TensorRT 10"):
+            check_for_tensorrt(onnx.load(exported.path))
+        with pytest.raises(BackendError, match="--target tensorrt"):
+            Classifier(exported.path, "tensorrt")
+    else:
+        check_for_tensorrt(onnx.load(exported.path))
+        assert len(engines.build(graph, card)) > len(graph) / 2

@@ -35,6 +35,6 @@ def main() -> None:
 
     Start with: edgecdl demo
     """
-    log = logging.getLogger("edgecdl")
-    log.handlers = [logging.StreamHandler()]
-    log.setLevel(logging.INFO)
+    for log in map(logging.getLogger, ("edgecdl", "edgecdl_export", "edgecdl_runtime")):
+        log.handlers = [logging.StreamHandler()]
+        log.setLevel(logging.INFO)

@@ -1,13 +1,14 @@
 """Options and ways of printing that commands share."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import click
 
 from edgecdl_runtime import ImageError, Prediction
+from edgecdl_runtime.loading import BackendName
 
 if TYPE_CHECKING:
     from edgecdl.project import Project
@@ -20,6 +21,12 @@ project_option = click.option(
 )
 output_option = click.option("-o", "--output", type=PATH, required=True, help="The file to write.")
 device_option = click.option("--device", help="cpu, cuda or cuda:N. Default: CUDA when present.")
+backend_option = click.option(
+    "--backend",
+    type=click.Choice(get_args(BackendName)),
+    default="auto",
+    help="Default: auto, the fastest that passes the model's probes.",
+)
 seed_option = click.option(
     "--seed", type=click.IntRange(0, 2**63 - 1), default=0, help="Seeds the training. Default: 0."
 )
@@ -48,17 +55,16 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def print_predictions(
-    predict: Callable[[Path], Prediction], paths: Iterable[Path], as_json: bool
+    paths: Iterable[Path], predictions: Iterable[Prediction | ImageError], as_json: bool
 ) -> None:
     """Print a line for each image. Unreadable ones do not stop the rest, but fail the command."""
     failures = 0
-    for path in paths:
+    for path, prediction in zip(paths, predictions, strict=True):
         shown = click.format_filename(path)
-        try:
-            prediction = predict(path)
-        except ImageError as error:
+        if isinstance(prediction, ImageError):
             failures += 1
-            show(as_json, {"path": str(path), "error": str(error)}, f"{shown}\terror: {error}")
+            error = str(prediction)
+            show(as_json, {"path": str(path), "error": error}, f"{shown}\terror: {error}")
             continue
         label, confidence, unknown = prediction.label, prediction.confidence, prediction.unknown
         show(

@@ -5,8 +5,18 @@ from pathlib import Path
 
 import click
 
-from edgecdl.cli.common import PATH, json_option, output_option, print_predictions, show, table
+from edgecdl.cli.common import (
+    PATH,
+    backend_option,
+    json_option,
+    output_option,
+    print_predictions,
+    show,
+    table,
+)
 from edgecdl_runtime import Device
+from edgecdl_runtime.classifier import attempt
+from edgecdl_runtime.loading import BackendName
 from edgecdl_runtime.sources import find_images
 
 state_option = click.option(
@@ -38,14 +48,15 @@ def init(enrolment_file: Path, state: Path, as_json: bool) -> None:
 
 @device.command()
 @click.argument("bundle", type=PATH)
+@backend_option
 @state_option
 @json_option
-def install(bundle: Path, state: Path, as_json: bool) -> None:
+def install(bundle: Path, backend: BackendName, state: Path, as_json: bool) -> None:
     """Verify BUNDLE, run its probes and switch to it.
 
     Example: edgecdl device install belt.edgecdl
     """
-    manifest = Device(state).install(bundle)
+    manifest = Device(state, backend).install(bundle)
     show(
         as_json,
         {"version": manifest.card.version, "release": manifest.release},
@@ -55,26 +66,29 @@ def install(bundle: Path, state: Path, as_json: bool) -> None:
 
 @device.command()
 @click.argument("source", type=PATH)
+@backend_option
 @state_option
 @json_option
-def run(source: Path, state: Path, as_json: bool) -> None:
+def run(source: Path, backend: BackendName, state: Path, as_json: bool) -> None:
     """Classify the images in the folder SOURCE, filling the buffer.
 
     Example: edgecdl device run /media/card/DCIM --json
     """
-    with Device(state) as opened:
-        print_predictions(opened.predict, find_images(source), as_json)
+    with Device(state, backend) as opened:
+        paths = find_images(source)
+        print_predictions(paths, (attempt(opened.predict, path) for path in paths), as_json)
 
 
 @device.command()
+@backend_option
 @state_option
 @json_option
-def status(state: Path, as_json: bool) -> None:
+def status(backend: BackendName, state: Path, as_json: bool) -> None:
     """Show the installed model, the buffer, and whether the frames have drifted.
 
     Example: edgecdl device status --json
     """
-    result = asdict(Device(state).status())
+    result = asdict(Device(state, backend).status())
     rows = [[key, "-" if value is None else value] for key, value in result.items()]
     show(as_json, result, table(rows))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -18,6 +18,7 @@ from edgecdl.cli.common import (
     show,
     table,
 )
+from edgecdl_runtime.formats.card import Precision, Target
 
 
 @click.command()
@@ -40,7 +41,7 @@ def demo(out: Path | None, device: str | None, seed: int, as_json: bool) -> None
 
 @click.command()
 @click.argument("folder", type=PATH)
-@click.option("--backbone", help="A timm model's name. Default: ViT-S/16.")
+@click.option("--backbone", help="A timm model's name. Default: DINOv2-S/14.")
 @click.option("--image-size", type=int, help="The side of the model's input. Default: 224.")
 @click.option("--weights", type=PATH, help="The backbone's weights, in place of a download.")
 @click.option("--exchange", help="A folder or URL. Default: a folder in the project.")
@@ -63,21 +64,35 @@ def init(folder: Path, as_json: bool, **options: Any) -> None:
 
 @click.command()
 @output_option
-@click.option("--check-with", type=PATH, help="Images for the check. Default: the stored ones.")
+@click.option("--precision", type=click.Choice(get_args(Precision)), default="fp32")
+@click.option(
+    "--target",
+    type=click.Choice(get_args(Target)),
+    help="What to be fast on. Default: tensorrt for fp16 and for an engine, else cpu.",
+)
+@click.option("--check-with", type=PATH, help="More images for the check, beside the stored ones.")
 @project_option
 @json_option
-def export(output: Path, check_with: Path | None, project: Path, as_json: bool) -> None:
-    """Write the current version as a bundle (.edgecdl) or as .onnx.
+def export(output: Path, project: Path, as_json: bool, **options: Any) -> None:
+    """Write the current version as a bundle (.edgecdl), as .onnx or as a TensorRT .engine.
 
-    Example: edgecdl export -o belt.edgecdl
+    Example: edgecdl export -o belt.edgecdl --precision int8
     """
-    result = open_project(project).export(output, check_with=check_with)
+    result = open_project(project).export(output, **options)
+    parity = result.parity
     release = f" as release {result.release}" if result.release else ""
+    layers = " ({} of {} layers)".format(*result.int8_layers) if result.int8_layers else ""
+    rows = [
+        [name, part.images, *map(percent, (part.agreement, part.torch_accuracy, part.accuracy))]
+        for name, part in parity.domains.items()
+    ]
     show(
         as_json,
         asdict(result),
-        f"Wrote version {result.version} to {output}{release}. It agrees with the torch model on "
-        f"{percent(result.parity.agreement)} of {result.parity.images} images.",
+        f"Wrote version {result.version} to {output}{release}, in {result.precision}{layers} for "
+        f"{result.target}.\nIts embeddings lie {parity.mean_embedding_error:.2g} from the torch "
+        f"model's on average, and {parity.embedding_error:.2g} at most.\n"
+        + table([["domain", "images", "agreement", "torch's accuracy", "export's"], *rows]),
     )
 
 

@@ -7,6 +7,7 @@ import click
 
 from edgecdl.cli.common import (
     PATH,
+    backend_option,
     device_option,
     json_option,
     open_project,
@@ -18,27 +19,64 @@ from edgecdl.cli.common import (
 )
 from edgecdl.evaluation import evaluate_export
 from edgecdl_runtime import Classifier
+from edgecdl_runtime.bench import bench as measure
+from edgecdl_runtime.bench import sample_frame
+from edgecdl_runtime.files import read_file
+from edgecdl_runtime.loading import BackendName
 from edgecdl_runtime.sources import find_images
 
 
 @click.command()
 @click.argument("model", type=PATH)
 @click.argument("inputs", type=PATH, nargs=-1, required=True)
+@backend_option
 @json_option
-def predict(model: Path, inputs: tuple[Path, ...], as_json: bool) -> None:
-    """Classify images, or folders of them, with a bundle or an .onnx file.
+def predict(model: Path, inputs: tuple[Path, ...], backend: BackendName, as_json: bool) -> None:
+    """Classify images, or folders of them, with a bundle, an .onnx file or an .engine.
 
     Example: edgecdl predict belt.edgecdl frames/ --json
     """
-    classifier = Classifier(model)
     paths = [image for path in inputs for image in find_images(path)]
-    print_predictions(classifier.predict, paths, as_json)
+    print_predictions(paths, Classifier(model, backend).predict_all(paths), as_json)
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@click.option("--image", type=PATH, help="The picture to time. Default: a 1080p JPEG.")
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=5, help="For each measure.")
+@click.option("--threads", type=click.IntRange(0, 256), default=0, help="Default: every core.")
+@backend_option
+@json_option
+def bench(
+    model: Path,
+    image: Path | None,
+    seconds: float,
+    threads: int,
+    backend: BackendName,
+    as_json: bool,
+) -> None:
+    """Measure latency by stage, throughput, start-up time and peak memory.
+
+    Example: edgecdl bench belt.edgecdl --image frame.jpg
+    """
+    picture = read_file(image, "an image") if image else sample_frame()
+    result = measure(model, picture, seconds, backend, threads)
+    rows = [[name, f"{ms.p50:.2f}", f"{ms.p99:.2f}"] for name, ms in result.latency_ms.items()]
+    show(
+        as_json,
+        asdict(result),
+        f"{result.precision} on {result.backend}, {result.runs} runs\n"
+        + table([["stage", "p50, ms", "p99, ms"], *rows])
+        + f"\nThroughput {result.images_per_second:.1f} images/s. Start-up "
+        f"{result.startup_seconds:.2f} s, with a peak of {result.peak_memory_mb:.0f} MB.",
+    )
 
 
 @click.command("eval")
 @click.argument("data", type=PATH)
 @click.option("--model", type=PATH, help="Score this exported file, not a version.")
 @click.option("--version", type=int, help="Default: the current version.")
+@backend_option
 @device_option
 @project_option
 @json_option
@@ -46,6 +84,7 @@ def evaluate(
     data: Path,
     model: Path | None,
     version: int | None,
+    backend: BackendName,
     device: str | None,
     project: Path,
     as_json: bool,
@@ -56,8 +95,10 @@ def evaluate(
     """
     if model and (version is not None or device):
         raise click.UsageError("--model goes with neither --version nor --device")
+    if not model and backend != "auto":
+        raise click.UsageError("--backend goes with --model; a version runs on --device")
     if model:
-        result = evaluate_export(model, data)
+        result = evaluate_export(model, data, backend)
     else:
         result = open_project(project).evaluate(data, version=version, device=device)
     skipped = f" UNREADABLE images skipped: {result.unreadable}." if result.unreadable else ""
@@ -70,4 +111,4 @@ def evaluate(
     )
 
 
-COMMANDS = [predict, evaluate]
+COMMANDS = [predict, bench, evaluate]

@@ -3,8 +3,6 @@
 These are lines 4 to 7 and 18 to 21 of LDAuCID's Algorithm 1.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,7 +11,6 @@ from edgecdl.data.sets import rank_within_class
 from edgecdl_runtime.gmm import Gmm
 
 _NEAREST = 10  # the paper's N_b
-_FLAGGED = 0.02  # of a small sample, so that at most about 5% of a domain is called unknown
 
 
 def update_gmm(
@@ -42,12 +39,3 @@ def select_replay(
     scores = distances + 2 * diameter * ~trusted
     scores[trusted & (rank_within_class(labels, scores) >= _NEAREST)] = diameter
     return rank_within_class(labels, scores) < per_class
-
-
-def unknown_threshold(gmm: Gmm, known: Sequence[Tensor]) -> float:
-    """Return a novelty that few embeddings in each of the `known` sets exceed.
-
-    Give it each domain's held-out images: those that were trained on lie too near the means.
-    """
-    novelties = [gmm.novelty(part.numpy()) for part in known if len(part)]
-    return max(float(np.quantile(part, 1 - _FLAGGED, method="higher")) for part in novelties)

@@ -1,6 +1,6 @@
-"""Turn a torch model into a checked ONNX graph or bundle."""
+"""Turn a torch model into a checked ONNX graph, in the precision asked for."""
 
-from edgecdl_export.build import build_bundle, build_graph
-from edgecdl_export.parity import Parity
+from edgecdl_export.build import Built, Evidence, Source, build
+from edgecdl_export.parity import Check, Parity
 
-__all__ = ["Parity", "build_bundle", "build_graph"]
+__all__ = ["Built", "Check", "Evidence", "Parity", "Source", "build"]

@@ -10,18 +10,18 @@ import onnx
 import torch
 from torch import nn
 
-from edgecdl_runtime.errors import InputError, first_line
+from edgecdl_runtime.errors import InputError, NumericalError, first_line
 from edgecdl_runtime.formats.card import METADATA_KEY, Card
 
 OPSET = 18
 IR_VERSION = 8
 
 
-def to_onnx(model: nn.Module, card: Card) -> bytes:
+def to_onnx(model: nn.Module, size: int) -> onnx.ModelProto:
     """Export `model`, which maps uint8 (N, S, S, 3) to logits and embeddings, for any N."""
-    example = torch.zeros(2, card.image_size, card.image_size, 3, dtype=torch.uint8)
+    example = torch.zeros(2, size, size, 3, dtype=torch.uint8)
     try:
-        with _quiet():
+        with quiet():
             program = torch.onnx.export(
                 model,
                 (example,),
@@ -40,9 +40,25 @@ def to_onnx(model: nn.Module, card: Card) -> bytes:
     proto = program.model_proto
     _strip_notes(proto.graph)
     proto.ir_version = IR_VERSION
-    onnx.helper.set_model_props(proto, _metadata(card))
-    onnx.checker.check_model(proto)
-    return bytes(proto.SerializeToString())
+    return proto
+
+
+def serialise(model: onnx.ModelProto, card: Card | None = None) -> bytes:
+    """Return the file, provided that it is what devices are promised."""
+    used = {node.domain for node in model.graph.node}
+    opsets = [(entry.domain, entry.version) for entry in model.opset_import if entry.domain in used]
+    if opsets != [("", OPSET)]:  # the exporter only logs that it could not convert
+        raise NumericalError(
+            f"the export was not written: it has the opsets {opsets}, not {OPSET}; try other "
+            "versions of torch and onnxruntime"
+        )
+    del model.opset_import[:]
+    model.opset_import.add(version=OPSET)
+    model.ir_version = IR_VERSION
+    onnx.helper.set_model_props(model, _metadata(card) if card else {})
+    data = bytes(model.SerializeToString())
+    onnx.checker.check_model(data)
+    return data
 
 
 def _metadata(card: Card) -> dict[str, str]:
@@ -51,6 +67,7 @@ def _metadata(card: Card) -> dict[str, str]:
         METADATA_KEY: card.to_json().decode(),
         "task": "classify",
         "names": json.dumps(card.classes, ensure_ascii=False),
+        "precision": card.precision,
         "imgsz": json.dumps([card.image_size] * 2),
         "resize": "whole frame, bilinear with antialiasing, no crop",
         "Image.BitmapPixelFormat": "Rgb8",
@@ -68,9 +85,10 @@ def _strip_notes(graph: onnx.GraphProto) -> None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter's warnings concern its own internals; the parity check judges its result."""
-    before = logging.root.manager.disable
+def quiet() -> Iterator[None]:
+    """The tools' warnings concern their own internals; the parity check judges their results."""
+    before, handler = logging.root.manager.disable, logging.NullHandler()
+    logging.root.addHandler(handler)  # or their first message would configure logging
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():
@@ -78,3 +96,4 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+        logging.root.removeHandler(handler)

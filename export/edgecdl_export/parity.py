@@ -1,51 +1,107 @@
-"""Compare an exported graph with the torch model that it came from."""
+"""Judge an exported graph's outputs against those of the torch model that it came from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import nn
+from numpy.typing import NDArray
 
-from edgecdl_runtime.backends.onnxruntime import OnnxRuntime
-from edgecdl_runtime.errors import NumericalError
+from edgecdl_runtime.formats.card import Precision
+from edgecdl_runtime.gmm import Floats
 from edgecdl_runtime.images import Pixels
 
-EMBEDDING_TOLERANCE = 1e-3  # distance between unit vectors
-LOGIT_TOLERANCE = 2e-2
-_BATCH = 32
+_MAX_LOSS = 0.01
+_CHANCE_FLIPS = 2  # images that one domain may lose, where that is more than the share above
+_MAX_DISTANCE = {"fp32": 1e-3, "fp16": 0.05, "int8": 1.0}  # of any one embedding
+_MAX_MEAN_DISTANCE = 0.2  # past it, a few hundred images may hide a loss
+_MAX_FP32_LOGIT_ERROR = 2e-2
+
+
+@dataclass(frozen=True)
+class Check:
+    """Prepared images of one domain, which nothing was calibrated on."""
+
+    images: Pixels
+    labels: NDArray[np.int64]  # −1 where the user gave none
+
+
+@dataclass(frozen=True)
+class Outputs:
+    logits: Floats
+    embeddings: Floats
+
+
+@dataclass(frozen=True)
+class DomainParity:
+    images: int
+    agreement: float  # share of images given the same class
+    torch_accuracy: float | None  # on the labelled ones
+    accuracy: float | None
+    loss: float  # of accuracy; for an image with no label, as the torch model expects it
 
 
 @dataclass(frozen=True)
 class Parity:
     images: int
-    agreement: float  # share of images given the same class
-    embedding_error: float  # the largest
+    agreement: float
+    loss: float
+    embedding_error: float  # the largest distance between unit vectors
+    mean_embedding_error: float
     logit_error: float  # the largest
+    domains: dict[str, DomainParity]
 
 
-def check_parity(model: nn.Module, graph: bytes, images: Pixels) -> Parity:
-    """Run both on prepared images, and refuse the graph if any output differs.
-
-    The first batch has one image and the others more, which exposes a fixed batch size.
-    """
-    backend = OnnxRuntime(graph, "the exported graph")
-    agree, distances, gaps = [], [], []
-    for batch in np.split(images, range(1, len(images), _BATCH)):
-        with torch.no_grad():
-            logits, embeddings = (output.numpy() for output in model(torch.from_numpy(batch)))
-        their_logits, their_embeddings = backend.run(batch)
-        agree += list(logits.argmax(1) == their_logits.argmax(1))
-        distances += list(np.linalg.norm(embeddings - their_embeddings, axis=1))
-        gaps += list(np.abs(logits - their_logits).max(1))
-    parity = Parity(
-        len(images), float(np.mean(agree)), float(np.max(distances)), float(np.max(gaps))
+def compare(
+    checks: Mapping[str, Check], expected: Mapping[str, Outputs], found: Mapping[str, Outputs]
+) -> Parity:
+    domains = {
+        name: _compare_domain(check, expected[name].logits, found[name].logits)
+        for name, check in checks.items()
+    }
+    moves = np.concatenate([found[name].embeddings - expected[name].embeddings for name in checks])
+    gaps = np.concatenate([found[name].logits - expected[name].logits for name in checks])
+    distances, sizes = np.linalg.norm(moves, axis=1), [part.images for part in domains.values()]
+    return Parity(
+        images=sum(sizes),
+        agreement=float(np.average([part.agreement for part in domains.values()], weights=sizes)),
+        loss=float(np.average([part.loss for part in domains.values()], weights=sizes)),
+        embedding_error=float(distances.max()),
+        mean_embedding_error=float(distances.mean()),
+        logit_error=float(np.abs(gaps).max()),
+        domains=domains,
     )
+
+
+def fault(parity: Parity, precision: Precision) -> str | None:
+    """Return why an export with this parity may not be written."""
     if not (
-        parity.embedding_error <= EMBEDDING_TOLERANCE and parity.logit_error <= LOGIT_TOLERANCE
+        parity.embedding_error <= _MAX_DISTANCE[precision]
+        and parity.mean_embedding_error <= _MAX_MEAN_DISTANCE
+        and parity.logit_error <= (_MAX_FP32_LOGIT_ERROR if precision == "fp32" else np.inf)
     ):
-        raise NumericalError(
-            "the export was not written: it disagrees with the torch model (embeddings by "
-            f"{parity.embedding_error:.2g}, logits by {parity.logit_error:.2g}); try other "
-            "versions of torch and onnxruntime"
+        return (
+            f"it disagrees with the torch model (embeddings by up to {parity.embedding_error:.2g}, "
+            f"logits by {parity.logit_error:.2g})"
         )
-    return parity
+    if parity.loss > _MAX_LOSS:
+        return f"it loses {100 * parity.loss:.1f} points of accuracy"
+    for name, domain in parity.domains.items():
+        if domain.loss > max(_MAX_LOSS, _CHANCE_FLIPS / domain.images):
+            return f"it loses {100 * domain.loss:.1f} points of accuracy on {name}"
+    return None
+
+
+def _compare_domain(check: Check, expected: Floats, found: Floats) -> DomainParity:
+    """With no label, the torch model's probabilities stand in: a tie that tips costs nothing."""
+    before, after, labelled = expected.argmax(1), found.argmax(1), check.labels >= 0
+    truth = np.exp(expected - expected.max(1, keepdims=True), dtype=float)
+    truth /= truth.sum(1, keepdims=True)
+    truth[labelled] = check.labels[labelled, None] == np.arange(truth.shape[1])
+    was, now = (truth[np.arange(len(truth)), labels] for labels in (before, after))
+    return DomainParity(
+        images=len(truth),
+        agreement=float((before == after).mean()),
+        torch_accuracy=float(was[labelled].mean()) if labelled.any() else None,
+        accuracy=float(now[labelled].mean()) if labelled.any() else None,
+        loss=float((was - now).mean()),
+    )

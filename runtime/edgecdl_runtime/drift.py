@@ -17,5 +17,5 @@ def has_drifted(seen: Gmm, card: Card) -> bool:
     """
     if seen.counts.sum() < MIN_FRAMES:
         return False
-    distances = 1 - (seen.means * card.gmm.directions()).sum(1)
+    distances = 1 - (seen.means * card.gmm.directions).sum(1)
     return bool(np.average(distances, weights=seen.counts) > _LIMIT * card.unknown_above)

@@ -20,6 +20,10 @@ class FormatError(EdgecdlError):
     """A stored file is damaged, foreign or too new: get another copy, or upgrade."""
 
 
+class BackendError(EdgecdlError):
+    """A backend cannot run the model here: mend the machine, or choose another backend."""
+
+
 class BusyError(EdgecdlError):
     """Another process is writing: wait for it."""
 

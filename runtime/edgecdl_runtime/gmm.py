@@ -5,6 +5,8 @@ Statistics describe one model's embedding space, so they carry that model's hash
 with their own kind.
 """
 
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ Floats = NDArray[np.floating[Any]]
 
 _PRIOR_COUNT = 10  # images' worth of weight that the pooled variance has in each class
 _MIN_VARIANCE = 1e-8
+_FLAGGED = 0.02  # of a small sample, so that at most about 5% of a domain is called unknown
 
 
 class Gmm(Record):
@@ -64,6 +67,7 @@ class Gmm(Record):
         floored: Floats = np.maximum(smoothed, _MIN_VARIANCE)
         return floored
 
+    @cached_property
     def directions(self) -> Floats:
         """Return the means at unit length; zero for a class with no images."""
         lengths = np.linalg.norm(self.means, axis=1, keepdims=True)
@@ -72,5 +76,13 @@ class Gmm(Record):
 
     def novelty(self, embeddings: Floats) -> Floats:
         """Return each of the (N, D) unit embeddings' cosine distance to its nearest class mean."""
-        distances: Floats = 1 - (embeddings @ self.directions().T).max(1)
+        distances: Floats = 1 - (embeddings @ self.directions.T).max(1)
         return distances
+
+    def unknown_threshold(self, known: Iterable[Floats]) -> float:
+        """Return a novelty that few embeddings in each of the `known` sets exceed.
+
+        Give it each domain's held-out images: those that were trained on lie too near the means.
+        """
+        novelties = [self.novelty(part) for part in known if len(part)]
+        return max(float(np.quantile(part, 1 - _FLAGGED, method="higher")) for part in novelties)

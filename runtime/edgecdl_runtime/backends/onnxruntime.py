@@ -1,33 +1,57 @@
-"""Run a graph with ONNX Runtime on the CPU."""
+"""Run a graph with ONNX Runtime, on the CPU or with CUDA."""
 
-from edgecdl_runtime.errors import FormatError, MissingExtraError
+import io
+from contextlib import redirect_stdout
+from typing import Any, Literal
+
+from edgecdl_runtime.errors import BackendError, MissingExtraError, first_line
 from edgecdl_runtime.gmm import Floats
 from edgecdl_runtime.images import Pixels
 
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+
+def open_session(graph: bytes, name: Literal["cpu", "cuda"] = "cpu", threads: int = 0) -> Any:
+    """Return a session on that very provider. With `threads` 0 it uses every core."""
+    try:
+        import onnxruntime
+    except ModuleNotFoundError:
+        raise MissingExtraError("onnxruntime", "cpu" if name == "cpu" else "gpu") from None
+    provider = _PROVIDERS[name]
+    if provider not in onnxruntime.get_available_providers():
+        raise BackendError("onnxruntime-gpu is not installed (the `gpu` extra, in place of `cpu`)")
+    if name == "cuda":
+        with redirect_stdout(io.StringIO()):  # it prints the libraries that it does not find
+            onnxruntime.preload_dlls()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # failures reach us as exceptions
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle between frames
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or AVX2's INT8 overflows
+    try:
+        session = onnxruntime.InferenceSession(graph, options, [provider], enable_fallback=False)
+    except Exception as error:  # its errors share no base class
+        raise BackendError(f"ONNX Runtime cannot load it ({first_line(error)})") from error
+    session.disable_fallback()
+    if provider not in session.get_providers():  # it takes the CPU without a word
+        raise BackendError("ONNX Runtime cannot start CUDA (check the GPU's driver and cuDNN)")
+    return session
+
 
 class OnnxRuntime:
-    name = "onnxruntime-cpu"
-
-    def __init__(self, graph: bytes, origin: str) -> None:
-        try:
-            import onnxruntime
-        except ModuleNotFoundError:
-            raise MissingExtraError("onnxruntime", "cpu") from None
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # failures reach us as exceptions
-        try:
-            self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        except Exception as error:  # its errors share no base class
-            raise FormatError(
-                f"{origin} is not a model that can be loaded; make an .onnx or .edgecdl file "
-                "with `edgecdl export`"
-            ) from error
+    def __init__(
+        self, graph: bytes, name: Literal["cpu", "cuda"] = "cpu", threads: int = 0
+    ) -> None:
+        self.name: str = name
+        self._session = open_session(graph, name, threads)
 
     @property
     def metadata(self) -> dict[str, str]:
         return dict(self._session.get_modelmeta().custom_metadata_map)
 
     def run(self, images: Pixels) -> tuple[Floats, Floats]:
-        """Return the logits (N, C) and embeddings (N, D) of prepared images (N, S, S, 3)."""
-        logits, embeddings = self._session.run(["logits", "embedding"], {"image": images})
+        try:
+            logits, embeddings = self._session.run(["logits", "embedding"], {"image": images})
+        except Exception as error:
+            raise BackendError(f"ONNX Runtime failed ({first_line(error)})") from error
         return logits, embeddings

@@ -19,6 +19,7 @@ from edgecdl_runtime.formats.bundle import BundleManifest
 from edgecdl_runtime.formats.pack import Pack, PackManifest
 from edgecdl_runtime.gmm import Gmm
 from edgecdl_runtime.images import Color, Picture, encode, prepare
+from edgecdl_runtime.loading import BackendName
 
 _FRAMES_PER_COMMIT = 64
 _SECONDS_TO_COMMIT = 2.0
@@ -30,6 +31,7 @@ class Status:
     version: int | None
     release: int | None
     backend: str | None
+    backend_reason: str | None
     frames: int
     buffer_samples: int
     buffer_bytes: int
@@ -39,10 +41,10 @@ class Status:
 class Device:
     """An enrolled device. Threads may share one. Leaving a `with` block commits the last frames."""
 
-    def __init__(self, state_dir: str | os.PathLike[str]) -> None:
+    def __init__(self, state_dir: str | os.PathLike[str], backend: BackendName = "auto") -> None:
         self.state = Path(state_dir)
         self.identity = Identity.read(self.state)
-        self._updates = Updates(self.state, self.identity.enrolment.project_key)
+        self._updates = Updates(self.state, self.identity.enrolment.project_key, backend)
         self._buffer = Buffer(self.state / "buffer.sqlite")
         self._lock = threading.RLock()
         self._classifier: Classifier | None = None
@@ -64,7 +66,10 @@ class Device:
         self.flush()
 
     def install(self, bundle_file: str | os.PathLike[str]) -> BundleManifest:
-        return self._updates.install(Path(bundle_file)).manifest
+        bundle, classifier = self._updates.install(Path(bundle_file))
+        with self._lock:
+            self._switch(classifier, bundle.manifest.release)
+        return bundle.manifest
 
     def predict(self, frame: Picture, color: Color = "rgb") -> Prediction:
         """Classify a frame as `Classifier.predict` does, and offer it to the buffer."""
@@ -75,7 +80,7 @@ class Device:
                     f"no model is installed in {self.state}; run `edgecdl device install BUNDLE`"
                 )
             pixels = prepare(frame, classifier.card.image_size, color)
-            (prediction,) = classifier.predict_prepared(pixels[None])
+            prediction = classifier.interpret(*classifier.backend.run(pixels[None]))
             self._pending = [*self._pending[1 - _FRAMES_PER_COMMIT :], (prediction, encode(pixels))]
             if len(self._pending) >= _FRAMES_PER_COMMIT:
                 self.flush()
@@ -114,6 +119,7 @@ class Device:
             version=card.version if card else None,
             release=self._release,
             backend=classifier.backend.name if classifier else None,
+            backend_reason=classifier.backend_reason if classifier else None,
             frames=contents.frames,
             buffer_samples=contents.samples,
             buffer_bytes=contents.bytes,
@@ -148,6 +154,9 @@ class Device:
     def _current(self) -> Classifier | None:
         """Return the installed model, taking up a new release if there is one."""
         if self._updates.release() != self._release and (bundle := self._updates.installed()):
-            self.flush()  # pending embeddings belong to the old model
-            self._classifier, self._release = Classifier(bundle), bundle.manifest.release
+            self._switch(self._updates.open(bundle), bundle.manifest.release)
         return self._classifier
+
+    def _switch(self, classifier: Classifier, release: int) -> None:
+        self.flush()  # pending embeddings belong to the old model
+        self._classifier, self._release = classifier, release

@@ -7,24 +7,15 @@ from nacl.signing import SigningKey
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.formats.archive import MAGIC, MANIFEST, read_archive, write_archive
 from edgecdl_runtime.formats.card import Card
-from edgecdl_runtime.records import Array, Record, Stored
+from edgecdl_runtime.records import Stored
 
 SUFFIX = ".edgecdl"
 _GRAPH = "model.onnx"
 
 
-class Probes(Record):
-    """Synthetic inputs, and what the model gave for them on the host."""
-
-    images: Array  # (P, S, S, 3) uint8
-    logits: Array  # (P, C)
-    embeddings: Array  # (P, D)
-
-
 class BundleManifest(Stored):
     release: int
     card: Card
-    probes: Probes
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,82 @@
+"""Build TensorRT engines, and keep the latest few.
+
+An engine's name holds the hash of its whole graph, weights included, and that of the machine.
+So neither new weights nor a new JetPack can meet an old engine.
+"""
+
+import logging
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from edgecdl_runtime.errors import BackendError
+from edgecdl_runtime.files import remove_partial_files, sha256, write_atomically
+from edgecdl_runtime.formats.card import Card
+
+_log = logging.getLogger(__name__)
+
+MAX_BATCH = 8
+WORKSPACE_BYTES = 2**30  # a Jetson's GPU shares the memory that everything else runs in
+_BUILD_SECONDS = 3600
+_KEPT = 4
+
+
+@dataclass(frozen=True)
+class Engines:
+    """A folder of `<serial>-<precision>-<graph>-<machine>.engine` and `<machine>.timing`."""
+
+    folder: Path
+    machine: str
+
+    def find(self, graph: bytes, card: Card) -> bytes | None:
+        found = sorted(self.folder.glob(f"*-{self._key(graph, card)}.engine"))
+        return found[-1].read_bytes() if found else None
+
+    def build(self, graph: bytes, card: Card) -> bytes:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        _log.info("building a TensorRT engine; this can take minutes")
+        with FileLock(self.folder / ".lock"):  # two builds at once would spoil their timings
+            timing = self.folder / f"{self._machine_key}.timing"
+            known = timing.read_bytes() if timing.exists() else b""
+            engine, timings = _build_apart(graph, card.image_size, known)
+            write_atomically(timing, timings)
+            older = sorted(self.folder.glob("[0-9]*-*.engine"))
+            serial = int(older[-1].name.split("-")[0]) + 1 if older else 1
+            write_atomically(self.folder / f"{serial:06}-{self._key(graph, card)}.engine", engine)
+            for path in older[: 1 - _KEPT]:
+                path.unlink()
+            remove_partial_files(self.folder)
+        return engine
+
+    @property
+    def _machine_key(self) -> str:
+        return sha256(self.machine.encode())[:16]
+
+    def _key(self, graph: bytes, card: Card) -> str:
+        return f"{card.precision}-{sha256(graph)}-{self._machine_key}"
+
+
+def _build_apart(graph: bytes, size: int, timings: bytes) -> tuple[bytes, bytes]:
+    """Build in a subprocess, so that running out of memory does not end the classifier."""
+    with tempfile.TemporaryDirectory(prefix="edgecdl-engine-") as name:
+        scratch = Path(name)
+        (scratch / "model.onnx").write_bytes(graph)
+        (scratch / "timing").write_bytes(timings)
+        limits = map(str, (size, MAX_BATCH, WORKSPACE_BYTES))
+        command = [sys.executable, "-m", f"{__package__}.build_engine", *limits]
+        try:
+            result = subprocess.run(
+                command, cwd=scratch, capture_output=True, timeout=_BUILD_SECONDS, check=False
+            )
+        except subprocess.TimeoutExpired:
+            raise BackendError(f"the engine was not built within {_BUILD_SECONDS} s") from None
+        if result.returncode:
+            lines = result.stderr.decode(errors="replace").strip().splitlines()
+            killed = f"killed by signal {-result.returncode}, perhaps for lack of memory"
+            cause = lines[-1] if lines and result.returncode > 0 else killed
+            raise BackendError(f"TensorRT cannot build the engine ({cause})")
+        return (scratch / "model.engine").read_bytes(), (scratch / "timing").read_bytes()

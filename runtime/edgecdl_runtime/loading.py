@@ -1,0 +1,94 @@
+"""Read a model file of any kind, and open it on a backend."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from edgecdl_runtime.backends.choice import Backend, Choice, choose
+from edgecdl_runtime.backends.onnxruntime import OnnxRuntime
+from edgecdl_runtime.backends.tensorrt import TensorRT
+from edgecdl_runtime.errors import BackendError, FormatError, InputError
+from edgecdl_runtime.files import read_file
+from edgecdl_runtime.formats import archive
+from edgecdl_runtime.formats.bundle import Bundle
+from edgecdl_runtime.formats.card import ENGINE_SUFFIX, METADATA_KEY, Card, card_beside
+
+_log = logging.getLogger(__name__)
+
+BackendName = Literal["auto", "tensorrt", "cuda", "cpu"]
+_Openers = dict[str, Callable[[], Backend]]
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: BackendName
+    threads: int
+    cache: Path | None
+
+
+def user_cache() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
+    return Path(home, "edgecdl", "engines")
+
+
+def load(model: Path | Bundle, options: Options) -> tuple[Card, Choice]:
+    """Return the model's card, and the backend that is to run it."""
+    if options.backend not in get_args(BackendName):
+        raise InputError(
+            f"there is no backend {options.backend!r}; choose from "
+            f"{', '.join(get_args(BackendName))}"
+        )
+    card, openers = _read(model, options) if isinstance(model, Path) else _of_bundle(model, options)
+    if options.backend != "auto":
+        openers = {options.backend: openers[options.backend]}
+    choice = choose(openers, card)
+    _log.info("backend %s: %s", choice.backend.name, choice.reason)
+    return card, choice
+
+
+def _read(path: Path, options: Options) -> tuple[Card, _Openers]:
+    data = read_file(path, f"an .edgecdl, .onnx or {ENGINE_SUFFIX} file")
+    if path.suffix == ENGINE_SUFFIX:
+        beside = card_beside(path)
+        card = Card.from_json(read_file(beside, "the card exported with the engine"), beside)
+        refuse = _refusing("an engine runs on TensorRT alone")
+        return card, {"tensorrt": lambda: TensorRT(data), "cuda": refuse, "cpu": refuse}
+    if data.startswith(archive.MAGIC):
+        return _of_bundle(Bundle.from_bytes(data, str(path)), options)
+    try:
+        cpu = OnnxRuntime(data, "cpu", options.threads)  # it also reads the metadata
+    except BackendError as error:
+        raise FormatError(
+            f"{path} is not a model that can be loaded; make one with `edgecdl export`"
+        ) from error
+    if METADATA_KEY not in cpu.metadata:
+        raise FormatError(f"{path} is not an edgecdl model; make one with `edgecdl export`")
+    card = Card.from_json(cpu.metadata[METADATA_KEY], path)
+    return card, _openers(data, card, options) | {"cpu": lambda: cpu}
+
+
+def _of_bundle(bundle: Bundle, options: Options) -> tuple[Card, _Openers]:
+    return bundle.manifest.card, _openers(bundle.graph, bundle.manifest.card, options)
+
+
+def _openers(graph: bytes, card: Card, options: Options) -> _Openers:
+    openers: _Openers = {
+        "tensorrt": lambda: TensorRT.of_graph(graph, card, options.cache or user_cache()),
+        "cuda": lambda: OnnxRuntime(graph, "cuda"),
+        "cpu": lambda: OnnxRuntime(graph, "cpu", options.threads),
+    }
+    if card.precision == "int8":  # CUDA would leave its integer operators to the CPU
+        openers["cuda"] = _refusing("it has no INT8")
+        if card.target == "cpu":
+            openers["tensorrt"] = _refusing("its INT8 must be exported with --target tensorrt")
+    return openers
+
+
+def _refusing(reason: str) -> Callable[[], Backend]:
+    def refuse() -> Backend:
+        raise BackendError(reason)
+
+    return refuse
