@@ -13,7 +13,7 @@ from edgecdl_runtime.records import Record
 
 Weights = dict[str, Tensor]
 
-DEFAULT_BACKBONE = "vit_small_patch16_224.augreg_in21k_ft_in1k"
+DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
 DEFAULT_IMAGE_SIZE = 224
 _IMAGE_SIZES = range(16, 1025)
 

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from edgecdl import Project, methods
 from tests.support import SIZE, write_domain, write_weights
-from tools import hostile, recurring
+from tools import backbones, hostile, recurring, unknown
 from tools.baselines.shot import nearest_centroid
 from tools.benchmark.__main__ import main
 from tools.benchmark.results import Run, Stage
@@ -93,3 +93,19 @@ def test_hostile_streams_and_recurring_rounds_are_tabulated(arguments, tmp_path)
     assert len(table.splitlines()) == 2 + 12
     table = call(recurring.main, *arguments, "--rounds", 5, "--out", tmp_path / "out").stdout
     assert [line.split()[1] for line in table.splitlines()[2:]] == ["2", "4", "5"]
+
+
+def test_unknown_tells_noise_from_the_learnt_patterns(learnt, tmp_path):
+    known = write_domain(tmp_path / "known", seed=7, per_class=20)
+    foreign = write_domain(tmp_path / "foreign", seed=3, classes=["blank"])
+    table = call(unknown.main, learnt / "model.onnx", known, "--foreign", foreign).stdout
+    own, other = ([cell.strip() for cell in row.split("|")] for row in table.splitlines()[2:])
+    assert float(own[2]) <= 10 < float(other[2])
+    assert float(own[3]) > 0.9
+
+
+def test_backbones_are_scored(arguments, tmp_path):
+    table = call(backbones.main, *arguments, "-b", "test_resnet", "--out", tmp_path).stdout
+    name, day, dusk, mean, _ = table.splitlines()[2].strip("| ").split(" | ")
+    assert name == "test_resnet"
+    assert float(mean) == pytest.approx((float(day) + float(dusk)) / 2, abs=0.1)
