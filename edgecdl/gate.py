@@ -16,10 +16,12 @@ from scipy.stats import binom
 
 from edgecdl.config import Gate
 
-_WITNESS_RISK = 0.05
+_WITNESS_RISK = 0.001  # strict, since a witness can share a mistake
 _MAX_OVERTURNED = 0.02  # share of a stream
 _COLLAPSE = 0.5  # share of its breadth that a candidate must keep on held-back images
 _NOTABLE_BREADTH = 0.3  # below this, a few images can halve it
+_PLAIN_LOSS = (0.2, 0.75)  # shares of a domain's and of a class's guard images that need no test
+_PLAIN_LOSS_IMAGES = 5
 _FEWEST = 20  # held-back or guard images that can show anything
 
 
@@ -61,19 +63,22 @@ def judge_guard(domains: Sequence[GuardEvidence], risk: float) -> list[str]:
     """McNemar's exact test for each domain and, sharing its risk, for each of its classes.
 
     A class is judged by the images that have it and those that were given it, so a model that
-    called everything by one name sets no record for that class.
+    called everything by one name sets no record for that class. A guard set may be too small for
+    any loss to pass the test, so a very large one is refused without it.
     """
     reasons = []
     for found in domains:
         names = np.unique(found.truth)
-        parts = [(found.domain, np.ones(len(found.truth), bool), risk)]
+        parts = [(found.domain, np.ones(len(found.truth), bool), risk, _PLAIN_LOSS[0])]
         for name in names:
             involved = (found.truth == name) | (found.best == name) | (found.now == name)
-            parts.append((f"{name} in {found.domain}", involved, risk / len(names)))
-        for title, part, allowed in parts:
+            parts.append((f"{name} in {found.domain}", involved, risk / len(names), _PLAIN_LOSS[1]))
+        for title, part, allowed, share in parts:
             best, now = (found.best == found.truth)[part], (found.now == found.truth)[part]
             chance = sign_test(int((best & ~now).sum()), int((now & ~best).sum()))
-            if chance < allowed:
+            if chance < allowed or best.sum() - now.sum() >= max(
+                _PLAIN_LOSS_IMAGES, share * len(now)
+            ):
                 reasons.append(
                     f"On {title}, {now.sum()} of {len(now)} guard images are right, down from "
                     f"{best.sum()} at best (p = {chance:.1g})."

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.methods.jobs import Expert
 from edgecdl.model import Model
@@ -58,9 +59,9 @@ class State:
         return self._join([domain.guard for domain in self.domains.values()])
 
     def trained_on(self, images: Images) -> Tensor:
-        """Return which of the images any round has trained on."""
+        """Return which of the images any round has trained on, or resemble a replay image."""
         learnt = torch.cat([_no_numbers(), *(domain.trained for domain in self.domains.values())])
-        return torch.isin(images.fingerprints, learnt)
+        return torch.isin(images.fingerprints, learnt) | Lookalikes(images).of(self.replay().images)
 
     def _join(self, parts: list[Labelled]) -> Labelled:
         return Labelled.join([Labelled.empty(self.model.spec.image_size), *parts])

@@ -102,7 +102,7 @@ def test_an_engine_is_found_again_only_for_the_same_weights_and_machine(bundle, 
 
 
 def test_a_failed_build_names_its_cause_and_leaves_no_engine(bundle, engines):
-    with pytest.raises(BackendError, match=r"cannot build the engine .*pars"):
+    with pytest.raises(BackendError, match=r"cannot build the engine .*(?i:pars|deserial)"):
         engines.build(bundle.graph[:1000], bundle.manifest.card)
     assert not list(engines.folder.glob("*.engine"))
 

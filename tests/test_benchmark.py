@@ -109,3 +109,4 @@ def test_backbones_are_scored(arguments, tmp_path):
     name, day, dusk, mean, _ = table.splitlines()[2].strip("| ").split(" | ")
     assert name == "test_resnet"
     assert float(mean) == pytest.approx((float(day) + float(dusk)) / 2, abs=0.1)
+    assert float(day) > 60

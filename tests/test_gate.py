@@ -42,6 +42,12 @@ def test_a_loss_on_the_guard_set_counts_only_if_chance_cannot_explain_it():
     assert "93 of 100" in gate.judge_guard(guard(lost=7), 0.01)[0]  # p = 1/128
 
 
+def test_a_large_loss_is_refused_though_the_guard_set_is_too_small_to_prove_it():
+    assert gate.judge_guard(guard(lost=4, images=18), 0.005) == []
+    assert "13 of 18" in gate.judge_guard(guard(lost=5, images=18), 0.005)[0]
+    assert "0 of 6" in gate.judge_guard(guard(lost=6, images=60, classes=10), 0.005)[0]
+
+
 def test_a_lost_class_is_caught_though_gains_elsewhere_hide_it():
     (reason,) = gate.judge_guard(guard(lost=10, won=10, classes=5), 0.01)
     assert "On 0 in day, 10 of 20" in reason
@@ -61,7 +67,8 @@ def test_a_model_that_gave_everything_one_class_sets_no_record_for_it():
         ({"overturned": 0.03}, "overturns"),
         ({"breadth": 0.3}, "only a few of the classes"),
         ({"breadth": 0.3, "witness": (4, 0)}, "only a few of the classes"),
-        ({"breadth": 0.3, "witness": (15, 3)}, None),
+        ({"breadth": 0.3, "witness": (14, 4)}, "only a few of the classes"),
+        ({"breadth": 0.3, "witness": (20, 3)}, None),
         ({"breadth": 0.3, "guarded": 6}, "only a few of the classes"),
         ({"breadth": 0.3, "guarded": 20}, None),
         ({"held_back_breadth": (0.1, 0.0)}, None),

@@ -1,7 +1,9 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images, Labelled
@@ -69,3 +71,13 @@ def test_old_weights_are_pruned_but_not_the_first_released_or_parent(project, du
         project.revert(number)
     with pytest.raises(InputError, match="pruned"):
         project.revert(3)
+
+
+def test_a_near_duplicate_of_a_replay_image_never_becomes_a_guard_image(project, day, tmp_path):
+    for path in shutil.copytree(day, tmp_path / "again").rglob("*.png"):
+        with Image.open(path) as image:
+            pixels = np.array(image)
+        pixels[0, 0] ^= 1
+        Image.fromarray(pixels).save(path)
+    state = project.versions.load(project.learn(tmp_path / "again", "again", epochs=1).number)
+    assert not Lookalikes(state.guard().images).of(state.replay().images).any()

@@ -52,3 +52,15 @@ def test_a_narrow_stream_is_not_shared_out_among_absent_classes():
     logits = 5.0 * one_hot(truth, 7) + torch.randn(90, 7) / 2
     found = pseudo_labels(logits, features, features, 0.2, LdaucidPlus())
     assert torch.equal(found.argmax(1), truth)
+
+
+def test_only_an_even_stream_is_labelled_by_its_own_means():
+    truth = torch.arange(90) % 3
+    features = clusters(truth)
+    features[:45, 7] += 0.5  # each class has two parts, with no neighbours in common
+    features[45:, 7] -= 0.5
+    guessed = torch.where((truth == 2) & (torch.arange(90) < 45), 0, truth)
+    logits, config = 9.0 * one_hot(guessed), LdaucidPlus()
+    even, uneven = (pseudo_labels(logits, features, features, x, config) for x in (0.9, 0.7))
+    assert torch.equal(even.argmax(1), truth)
+    assert torch.equal(uneven.argmax(1), guessed)

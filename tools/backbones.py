@@ -35,7 +35,7 @@ def accuracy(runner: Runner) -> list[float]:
 
 
 def milliseconds(model: Path) -> float:
-    classifier = Classifier(model)
+    classifier = Classifier(model, "cpu")
     image = classifier.card.probes.images(classifier.card.image_size)[:1]
     times = sorted(timeit.repeat(lambda: classifier.backend.run(image), number=1, repeat=21))
     return 1000 * times[len(times) // 2]

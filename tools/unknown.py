@@ -36,7 +36,7 @@ def aurocs(known: np.ndarray, foreign: np.ndarray) -> list[float]:
 def main(model: Path, known: Sequence[Path], foreign: Path) -> None:
     """Run an exported MODEL on the test folders of the domains that it has met, KNOWN."""
     try:
-        classifier = Classifier(model)
+        classifier = Classifier(model, "cpu")
         others = scores(classifier, foreign)
         found = {folder: scores(classifier, folder) for folder in known}
     except EdgecdlError as error:

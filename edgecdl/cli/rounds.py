@@ -118,7 +118,7 @@ def _run_round(run: Callable[[], Version], as_json: bool) -> None:
     except RefusedError as error:
         refusal = error.refusal
         verdict = f"The gate refused the candidate, so version {refusal.parent} stays current."
-        lines = [verdict, *(f"- {reason}" for reason in refusal.reasons), *_notes(refusal.round)]
+        lines = [verdict, *(f"- {reason}" for reason in refusal.reasons), *_skipped(refusal.round)]
         show(as_json, _describe(refusal), "\n".join(lines))
         raise click.exceptions.Exit(_REFUSED) from None
     made = version.round
@@ -132,6 +132,10 @@ def _run_round(run: Callable[[], Version], as_json: bool) -> None:
 def _notes(made: Round) -> Iterator[str]:
     if made.new_classes:
         yield f"New classes: {', '.join(made.new_classes)}"
+    yield from _skipped(made)
+
+
+def _skipped(made: Round) -> Iterator[str]:
     if made.unreadable:
         yield f"UNREADABLE images skipped: {made.unreadable}"
 

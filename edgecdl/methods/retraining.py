@@ -41,4 +41,6 @@ def retrain_head(job: LearnJob | AdaptJob, fresh: Tensor, fresh_labels: Tensor) 
     head.rows.data = before.clone()
     trainer.minimise("retraining the head", loss_at, [([head.rows], _RATE)], _STEPS)
     after = normalize(head.rows.detach(), dim=-1)
-    head.rows.data = normalize(before.lerp(after, job.config.training.retraining), dim=-1)
+    seen = labels.bincount(minlength=len(head.classes)) > 0  # the others were only pushed away
+    shares = job.config.training.retraining * seen[:, None]
+    head.rows.data = normalize(before.lerp(after, shares), dim=-1)

@@ -39,6 +39,7 @@ def to_onnx(model: nn.Module, size: int) -> onnx.ModelProto:
     assert program is not None  # only the legacy exporter returns None
     proto = program.model_proto
     _strip_notes(proto.graph)
+    _cast_first(proto.graph)
     proto.ir_version = IR_VERSION
     return proto
 
@@ -74,6 +75,20 @@ def _metadata(card: Card) -> dict[str, str]:
         "Image.ColorSpaceGamma": "SRGB",
         "Image.NominalPixelRange": "NominalRange_0_255",
     }
+
+
+def _cast_first(graph: onnx.GraphProto) -> None:
+    """TensorRT lets nothing but a cast read a uint8 input, so take the batch size from that."""
+    (place,) = (
+        index
+        for index, node in enumerate(graph.node)
+        if node.op_type == "Cast" and "image" in node.input
+    )
+    cast = graph.node.pop(place)
+    for node in graph.node:
+        if node.op_type == "Shape" and "image" in node.input:
+            node.input[0] = cast.output[0]
+    graph.node.insert(0, cast)
 
 
 def _strip_notes(graph: onnx.GraphProto) -> None:

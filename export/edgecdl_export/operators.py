@@ -30,6 +30,8 @@ def check_for_tensorrt(model: ModelProto) -> None:
     for node in model.graph.node:
         if node.domain or node.op_type not in _SUPPORTED:
             problems.add(node.op_type)
+        elif "image" in node.input and node.op_type != "Cast":
+            problems.add(f"{node.op_type} of uint8")
         elif node.op_type in _NEED_CONSTANT_AXES and not set(node.input[1:]) <= constants.keys():
             problems.add(f"{node.op_type} with computed axes")
         elif node.op_type.endswith("uantizeLinear") and len(node.input) > 2:

@@ -35,7 +35,7 @@ def choose(openers: Mapping[str, Callable[[], Backend]], card: Card) -> Choice:
     for name, open_backend in openers.items():
         try:
             passed.append(_probed(open_backend(), card))
-        except (BackendError, MissingExtraError) as error:
+        except (BackendError, MissingExtraError, OSError) as error:  # such as a read-only cache
             problems.append(f"{name}: {error}")
     if not passed:
         raise BackendError(f"the model cannot run on {'; nor on '.join(problems)}")

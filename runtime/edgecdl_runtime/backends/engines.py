@@ -39,7 +39,10 @@ class Engines:
     def build(self, graph: bytes, card: Card) -> bytes:
         self.folder.mkdir(parents=True, exist_ok=True)
         _log.info("building a TensorRT engine; this can take minutes")
+        before = self.find(graph, card)
         with FileLock(self.folder / ".lock"):  # two builds at once would spoil their timings
+            if (found := self.find(graph, card)) and found != before:
+                return found  # another process built it meanwhile
             timing = self.folder / f"{self._machine_key}.timing"
             known = timing.read_bytes() if timing.exists() else b""
             engine, timings = _build_apart(graph, card.image_size, known)
@@ -75,8 +78,14 @@ def _build_apart(graph: bytes, size: int, timings: bytes) -> tuple[bytes, bytes]
         except subprocess.TimeoutExpired:
             raise BackendError(f"the engine was not built within {_BUILD_SECONDS} s") from None
         if result.returncode:
-            lines = result.stderr.decode(errors="replace").strip().splitlines()
-            killed = f"killed by signal {-result.returncode}, perhaps for lack of memory"
-            cause = lines[-1] if lines and result.returncode > 0 else killed
-            raise BackendError(f"TensorRT cannot build the engine ({cause})")
+            raise BackendError(f"TensorRT cannot build the engine ({_cause(result)})")
         return (scratch / "model.engine").read_bytes(), (scratch / "timing").read_bytes()
+
+
+def _cause(result: subprocess.CompletedProcess[bytes]) -> str:
+    """Return TensorRT's own first error, which Polygraphy prints, or else Python's."""
+    if result.returncode < 0:
+        return f"killed by signal {-result.returncode}, perhaps for lack of memory"
+    lines = (result.stdout + result.stderr).decode(errors="replace").strip().splitlines()
+    errors = [line.removeprefix("[E] ") for line in lines if line.startswith("[E] ")]
+    return [*errors, *lines[-1:], "no message"][0]
