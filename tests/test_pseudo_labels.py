@@ -2,7 +2,14 @@ import torch
 from torch.nn.functional import normalize, one_hot
 
 from edgecdl.config import LdaucidPlus
-from edgecdl.methods.pseudo_labels import balance, propagate, pseudo_labels, refit_mixture
+from edgecdl.methods.pseudo_labels import (
+    Recipe,
+    balance,
+    choose_recipe,
+    propagate,
+    pseudo_labels,
+    refit_mixture,
+)
 
 
 def clusters(labels):
@@ -35,7 +42,9 @@ def test_neighbours_outvote_stray_mistakes():
     truth = torch.arange(90) % 3
     guessed = torch.cat([(truth[:15] + 1) % 3, truth[15:]])
     features = clusters(truth)
-    found = pseudo_labels(4.0 * one_hot(guessed), features, features, 1, LdaucidPlus())
+    found = pseudo_labels(
+        4.0 * one_hot(guessed), features, features, Recipe(True, 1), LdaucidPlus()
+    )
     assert torch.equal(found.argmax(1), truth)
 
 
@@ -50,17 +59,40 @@ def test_a_narrow_stream_is_not_shared_out_among_absent_classes():
     truth = torch.arange(90) % 2
     features = clusters(truth)
     logits = 5.0 * one_hot(truth, 7) + torch.randn(90, 7) / 2
-    found = pseudo_labels(logits, features, features, 0.2, LdaucidPlus())
+    found = pseudo_labels(logits, features, features, Recipe(), LdaucidPlus())
     assert torch.equal(found.argmax(1), truth)
 
 
-def test_only_an_even_stream_is_labelled_by_its_own_means():
-    truth = torch.arange(90) % 3
+def recipe_for(truth, guessed):
     features = clusters(truth)
-    features[:45, 7] += 0.5  # each class has two parts, with no neighbours in common
-    features[45:, 7] -= 0.5
-    guessed = torch.where((truth == 2) & (torch.arange(90) < 45), 0, truth)
-    logits, config = 9.0 * one_hot(guessed), LdaucidPlus()
-    even, uneven = (pseudo_labels(logits, features, features, x, config) for x in (0.9, 0.7))
-    assert torch.equal(even.argmax(1), truth)
-    assert torch.equal(uneven.argmax(1), guessed)
+    halves = torch.arange(len(truth)) < len(truth) / 2
+    features[:, 7] += halves.float() - 0.5  # each class has two parts, with no neighbours in common
+    logits = 9.0 * one_hot(guessed)
+
+    def label(recipe):
+        return pseudo_labels(logits, features, features, recipe, LdaucidPlus())
+
+    recipe = choose_recipe(label)
+    return recipe, label(recipe).argmax(1)
+
+
+def test_an_even_stream_is_mended_by_its_own_means():
+    truth = torch.arange(180) % 6
+    guessed = torch.where((truth == 2) & (torch.arange(180) < 90), 0, truth)
+    recipe, labels = recipe_for(truth, guessed)
+    assert recipe == Recipe(broad=True, mixture=1)
+    assert torch.equal(labels, truth)
+
+
+def test_means_that_would_change_many_labels_are_left_out():
+    def label(recipe):
+        labels = torch.arange(100) % 4
+        labels[:20] = labels[:20].roll(int(recipe.mixture))
+        return one_hot(labels).float()
+
+    assert choose_recipe(label) == Recipe(broad=True, mixture=0)
+
+
+def test_a_narrow_stream_gets_the_careful_recipe():
+    truth = 6 * (torch.arange(90) % 2)
+    assert recipe_for(truth, truth)[0] == Recipe()

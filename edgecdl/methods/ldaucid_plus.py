@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from edgecdl.data.sets import Labelled, rank_within_class
 from edgecdl.methods.jobs import AdaptJob
-from edgecdl.methods.pseudo_labels import BROAD, breadth, pseudo_labels
+from edgecdl.methods.pseudo_labels import Recipe, choose_recipe, pseudo_labels
 from edgecdl.methods.retraining import retrain_head
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
 
@@ -46,7 +46,7 @@ def adapt(job: AdaptJob) -> None:
     rate = own.rate_boost * config.rate * min(1, steps / _SETTLING_STEPS) ** 0.5
     groups = [trainer.backbone_group(rate), ([model.head.rows], config.head_rate)]
     trainer.minimise("adapting", loss_at, groups, steps)
-    if guesser.broad:
+    if guesser.recipe.broad:
         guesser.refresh()
         retrain_head(job, guesser.embeddings, guesser.guesses.argmax(1))
 
@@ -62,18 +62,17 @@ class _Guesser:
         self._trainer, self._job = trainer, job
         self._witnessed = Trainer(job.witness, job.config.training).embed_all(job.images)
         self.embeddings = trainer.embed_all(job.images)
-        self._breadth = breadth(self._guess(0).argmax(1), len(job.model.head.classes))
-        self.broad = self._breadth >= BROAD
-        self.guesses = self._guess(self._breadth)
+        self.recipe = choose_recipe(self._guess)
+        self.guesses = self._guess(self.recipe)
 
     def refresh(self) -> None:
         self.embeddings = self._trainer.embed_all(self._job.images)
-        self.guesses = self._guess(self._breadth)
+        self.guesses = self._guess(self.recipe)
 
     def batches(self, size: int, epoch: int) -> Iterator[Labelled]:
         """Yield pseudo-labelled batches, `epoch` of them for each epoch."""
         for number, share in enumerate(torch.linspace(*_KEPT, self._job.config.adapt.epochs)):
-            if number and self.broad:
+            if number and self.recipe.broad:
                 self.refresh()
             confidence, labels = self.guesses.max(1)
             surest = rank_within_class(labels, -confidence) < share * labels.bincount()[labels]
@@ -82,6 +81,6 @@ class _Guesser:
                 yield chosen[batch]
 
     @torch.no_grad()
-    def _guess(self, evenness: float) -> Tensor:
+    def _guess(self, recipe: Recipe) -> Tensor:
         logits, config = self._job.model.head(self.embeddings), self._job.config.ldaucid_plus
-        return pseudo_labels(logits, self.embeddings, self._witnessed, evenness, config).cpu()
+        return pseudo_labels(logits, self.embeddings, self._witnessed, recipe, config).cpu()

@@ -6,6 +6,9 @@ stream's own class means, and spread over the nearest-neighbour graph, where nei
 stray mistake.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,8 +17,9 @@ from torch.nn.functional import normalize
 from edgecdl.config import LdaucidPlus
 from edgecdl.model import cosine_logits
 
-BROAD = 0.6  # the breadth from which a stream is taken to hold most classes
+_BROAD = 0.6  # the breadth from which a stream is taken to hold most classes
 _EVEN = (0.7, 0.9)  # the breadths between which the mixture's share rises from none to all
+_MOST_CHANGED = 0.15  # share of the labels that the mixture may change
 _SPREAD = 0.9  # α: the share of an image's label that comes from its neighbours
 _GENTLE_BALANCE = 0.3  # too weak to move images that the model is sure of
 _EM_STEPS = 2
@@ -23,22 +27,42 @@ _ITERATIONS = 20
 _CHUNK = 512  # rows of the similarity matrix in memory at a time
 
 
-def pseudo_labels(
-    logits: Tensor, embeddings: Tensor, witnessed: Tensor, evenness: float, config: LdaucidPlus
-) -> Tensor:
-    """Return class probabilities (N, C), given the model's and the witness's embeddings (N, D).
+@dataclass(frozen=True)
+class Recipe:
+    """How boldly a stream may be labelled."""
 
-    `evenness` is the stream's breadth. Balancing, and the mixture still more, let a rare or absent
-    class claim a part of a common one. So each is used only as far as the classes are even.
+    broad: bool = False  # whether it holds most classes, and so may be balanced
+    mixture: float = 0.0  # the share of the labels that comes from its own class means
+
+
+def choose_recipe(label: Callable[[Recipe], Tensor]) -> Recipe:
+    """Try recipes on a stream, from the most careful.
+
+    Balancing, and the mixture still more, let a rare or absent class claim a part of a common one.
+    So each is used only as far as the classes are even. Images of no class can also draw a mean
+    away from its class; the mixture then changes many labels, and is left out.
     """
+    gentle = label(Recipe())
+    evenness = breadth(gentle.argmax(1), gentle.shape[1])
+    if evenness < _BROAD:
+        return Recipe()
+    balanced, mixed = (label(Recipe(True, share)).argmax(1) for share in (0, 1))
+    safe = (balanced != mixed).float().mean() <= _MOST_CHANGED
+    return Recipe(True, float(np.interp(evenness, _EVEN, (0, 1))) if safe else 0.0)
+
+
+def pseudo_labels(
+    logits: Tensor, embeddings: Tensor, witnessed: Tensor, recipe: Recipe, config: LdaucidPlus
+) -> Tensor:
+    """Return class probabilities (N, C), given the model's and the witness's embeddings (N, D)."""
     parts = ((embeddings, 1 - config.witness), (witnessed, config.witness))
     features = torch.cat(
         [weight**0.5 * normalize(part - part.mean(0)) for part, weight in parts], 1
     )
-    strength = config.balance if evenness >= BROAD else _GENTLE_BALANCE
+    strength = config.balance if recipe.broad else _GENTLE_BALANCE
     start = balance(logits.softmax(1), strength)
-    if share := float(np.interp(evenness, _EVEN, (0, 1))):
-        start = balance(start.lerp(refit_mixture(start, features), share), strength)
+    if recipe.mixture:
+        start = balance(start.lerp(refit_mixture(start, features), recipe.mixture), strength)
     return balance(propagate(start, features, config.neighbours), strength)
 
 
