@@ -23,6 +23,7 @@ def test_the_same_seed_gives_the_same_version_and_another_seed_does_not(project,
 
 
 def test_rounds_compose_in_any_order_and_earlier_versions_never_change(project, day, dusk):
+    project = configure(project, gate={"enabled": False})
     before, stored = project.evaluate(day), snapshot(project.folder / "store")
     project.adapt(dusk, "dusk", method="ldaucid")
     project.learn(dusk, "dusk", method="duct")
@@ -39,6 +40,7 @@ def test_rounds_compose_in_any_order_and_earlier_versions_never_change(project, 
 
 
 def test_duct_adds_its_task_vector_to_the_adapted_backbone(project, dusk):
+    project = configure(project, gate={"enabled": False})
     project.adapt(dusk, "dusk", method="ldaucid")
     project.learn(dusk, "evening", method="duct")
     adapted, merged = project.versions.load(2), project.versions.load(3)

@@ -78,17 +78,19 @@ def _metadata(card: Card) -> dict[str, str]:
 
 
 def _cast_first(graph: onnx.GraphProto) -> None:
-    """TensorRT lets nothing but a cast read a uint8 input, so take the batch size from that."""
-    (place,) = (
-        index
-        for index, node in enumerate(graph.node)
-        if node.op_type == "Cast" and "image" in node.input
-    )
-    cast = graph.node.pop(place)
-    for node in graph.node:
+    """TensorRT lets nothing but a cast read a uint8 input, so take the batch size further on.
+
+    That is from the transposed planes: ONNX Runtime 1.17 can get the shape of the cast wrong.
+    """
+    nodes = list(graph.node)
+    cast = next(node for node in nodes if node.op_type == "Cast" and "image" in node.input)
+    planes = next(node for node in nodes if cast.output[0] in node.input)
+    for node in nodes:
         if node.op_type == "Shape" and "image" in node.input:
-            node.input[0] = cast.output[0]
-    graph.node.insert(0, cast)
+            node.input[0] = planes.output[0]
+    rest = [node for node in nodes if node is not cast and node is not planes]
+    graph.ClearField("node")
+    graph.node.extend([cast, planes, *rest])
 
 
 def _strip_notes(graph: onnx.GraphProto) -> None:
