@@ -1,0 +1,1 @@
+"""Time edgecdl beside what people write by hand."""
