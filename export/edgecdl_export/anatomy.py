@@ -28,12 +28,6 @@ def layers(model: ModelProto) -> list[NodeProto]:
     ]
 
 
-def clone(model: ModelProto) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    return copy
-
-
 def replace_nodes(model: ModelProto, nodes: list[NodeProto]) -> None:
     """Give the graph these nodes, and drop the weights and shapes that no longer belong."""
     graph, used = model.graph, {name for node in nodes for name in node.input}

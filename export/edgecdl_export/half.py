@@ -5,10 +5,12 @@ the head stay in FP32, as does any node with a value that comes near FP16's larg
 measured, since a CPU computes such a graph in FP32 and would never show the overflow.
 """
 
+import copy
+
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from edgecdl_export.anatomy import LAYER_TYPES, backbone_nodes, clone, layers, replace_nodes
+from edgecdl_export.anatomy import LAYER_TYPES, backbone_nodes, layers, replace_nodes
 from edgecdl_runtime.backends.onnxruntime import open_session
 from edgecdl_runtime.images import Pixels
 
@@ -24,7 +26,7 @@ def compute_in_half(model: ModelProto, calibration: Pixels) -> ModelProto:
     """Return the graph for a GPU."""
     peaks = _peaks(model, calibration)
     backbone = {node.name for node in backbone_nodes(model)}
-    result = clone(model)
+    result = copy.deepcopy(model)
     casts = _Casts(result)
     for node in result.graph.node:
         floats = [name for name in (*node.input, *node.output) if name in peaks]
@@ -46,7 +48,7 @@ def compute_in_half(model: ModelProto, calibration: Pixels) -> ModelProto:
 
 def store_in_half(model: ModelProto) -> ModelProto:
     """Return the graph for a CPU, which is faster in FP32: only the file's weights are halved."""
-    result = clone(model)
+    result = copy.deepcopy(model)
     names = {layer.input[1] for layer in layers(result)}
     casts = []
     for tensor in result.graph.initializer:
@@ -86,7 +88,7 @@ class _Casts:
 
 def _peaks(model: ModelProto, images: Pixels) -> dict[str, float]:
     """Return the largest magnitude of every FP32 weight, and of every FP32 value on the images."""
-    watched = clone(model)
+    watched = copy.deepcopy(model)
     graph = watched.graph
     computed = {name for node in graph.node for name in node.output}
     names = [

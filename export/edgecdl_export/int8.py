@@ -5,6 +5,7 @@
 - On a CPU, a transformer's activations are scaled afresh in each run, since their outliers vary.
 """
 
+import copy
 import math
 import tempfile
 from collections import Counter
@@ -15,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from edgecdl_export.anatomy import LAYER_TYPES, backbone_nodes, clone, layers, replace_nodes
+from edgecdl_export.anatomy import LAYER_TYPES, backbone_nodes, layers, replace_nodes
 from edgecdl_export.graph import quiet
 from edgecdl_runtime.backends.onnxruntime import open_session
 from edgecdl_runtime.formats.card import Target
@@ -51,7 +52,7 @@ def attempts(
 
 def by_sensitivity(model: ModelProto, chosen: list[NodeProto], images: Pixels) -> list[NodeProto]:
     """Order layers by how far the embedding moves when only their input is rounded, most first."""
-    switched, nodes = clone(model), []
+    switched, nodes = copy.deepcopy(model), []
     switches = {layer.name: f"{layer.name}.round" for layer in chosen}
     for node in switched.graph.node:
         if switch := switches.get(node.name):

@@ -62,7 +62,7 @@ def _read(path: Path, options: Options) -> tuple[Card, _Openers]:
         cpu = OnnxRuntime(data, "cpu", options.threads)  # it also reads the metadata
     except BackendError as error:
         raise FormatError(
-            f"{path} is not a model that can be loaded; make one with `edgecdl export`"
+            f"{path} is not a model that runs here: {error}; make one with `edgecdl export`"
         ) from error
     if METADATA_KEY not in cpu.metadata:
         raise FormatError(f"{path} is not an edgecdl model; make one with `edgecdl export`")
