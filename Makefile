@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/edgecdl demo
 
-test: .venv/installed .venv/runtimes/installed
+test: .venv/installed .venv/runtimes/installed .venv/servers/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
@@ -27,3 +27,10 @@ lint: .venv/installed
 		'onnxruntime==1.17.3; python_version < "3.13"' 'numpy==1.26.4; python_version < "3.13"'
 	$(BIN)/pip install --target $(@D)/gpu --no-deps 'onnxruntime-gpu; platform_machine == "x86_64"'
 	touch $@
+
+# A real RTSP server and a real S3 server. Without micromamba, their tests skip and say so.
+.venv/servers/installed: | .venv/installed
+	if command -v micromamba; then \
+		micromamba create --yes --quiet --prefix "$(abspath $(@D))" --channel conda-forge \
+			mediamtx seaweedfs && touch $@; \
+	fi

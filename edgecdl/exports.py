@@ -61,11 +61,9 @@ def choose_target(path: Path, precision: Precision, target: Target | None) -> Ta
 def build_version(
     state: State, version: int, precision: Precision, target: Target, extra: Images | None
 ) -> Built:
-    assert state.gmm is not None  # every version has one
-    model = state.model
-    source = Source(
-        model, version, model.head.classes, model.spec.image_size, state.gmm, state.unknown_above
-    )
+    model, (gmm, scatter) = state.model, state.known()
+    classes, size = model.head.classes, model.spec.image_size
+    source = Source(model, version, classes, size, gmm, scatter, state.unknown_above)
     return build(source, gather_evidence(state, precision, extra), precision, target)
 
 

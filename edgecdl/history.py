@@ -28,11 +28,13 @@ class Contents(Record):
     backbone: Key
     head: Key
     gmm: Key
+    scatter: Key
     domains: dict[str, Key]
     experts: dict[str, Key]
 
     def objects(self) -> set[str]:
-        return {self.backbone, self.head, self.gmm, *self.domains.values(), *self.experts.values()}
+        parts = {self.backbone, self.head, self.gmm, self.scatter}
+        return {*parts, *self.domains.values(), *self.experts.values()}
 
 
 class Version(Stored):

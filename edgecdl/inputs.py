@@ -1,25 +1,31 @@
 """Turn the paths that a user names into a round's images."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from edgecdl.data.decoding import decode, distinct
+from edgecdl.data.decoding import Named, decode, distinct
 from edgecdl.data.guard import NO_GROUP
 from edgecdl.data.sets import Images, Labelled, fingerprint
 from edgecdl.listing import Entry, new_classes, read_listing
 from edgecdl.registry import Registry
-from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.errors import ImageError, InputError
 from edgecdl_runtime.files import read_file
-from edgecdl_runtime.images import SUFFIXES, Picture
-from edgecdl_runtime.sources import find_images, walk
+from edgecdl_runtime.formats import pack
+from edgecdl_runtime.images import SUFFIXES, prepare
+from edgecdl_runtime.sources import VIDEO_SUFFIXES, find_images, is_video
+from edgecdl_runtime.statistics import Statistics
+from edgecdl_runtime.thumbnails import Gallery, thumbnail
+from edgecdl_runtime.video import video_frames
 
 _log = logging.getLogger(__name__)
-_PACK_SUFFIX = ".pack"
+_ALSO = VIDEO_SUFFIXES | {pack.SUFFIX}
+_VIDEO_FRAMES = 1000  # the most that one video gives
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,13 @@ class LabelledInput:
     groups: Tensor
     classes: list[str]  # the known ones, then any new ones
     unreadable: int
+
+
+@dataclass(frozen=True)
+class Stream:
+    images: Images
+    unreadable: int
+    statistics: list[Statistics]  # of the frames that the images were chosen from, if all were
 
 
 def read_entries(
@@ -58,30 +71,41 @@ def read_labelled(path: Path, known: Sequence[str], size: int, scratch: Path) ->
 
 def read_unlabelled(
     paths: Sequence[Path], registry: Registry, size: int, scratch: Path | None
-) -> tuple[Images, int]:
-    """Return the distinct images of folders, files and packs, and the number of unreadable ones.
+) -> Stream:
+    """Return the distinct images of folders, files, videos and packs.
 
     Only pixels come through, in an order set by their content: no name, folder or place in a list.
     """
     if not paths:
         raise InputError("no images were given; name a folder or a pack")
-    files = [file for path in paths for file in _images_and_packs(path)]
-    decoded = decode(_pictures(files, registry), size, scratch)
-    return decoded.images[distinct(decoded.images)], len(decoded.unreadable)
+    files = [file for path in paths for file in find_images(path, _ALSO)]
+    statistics: list[Statistics | None] = []
+
+    def pictures(file: Path) -> Iterable[Named]:
+        if file.suffix.lower() in SUFFIXES or is_video(file):
+            statistics.append(None)
+            return _video(file, size) if is_video(file) else [(str(file), file)]
+        opened = registry.open_pack(read_file(file, "a pack", pack.MAX_BYTES), str(file))
+        statistics.append(opened.manifest.statistics)
+        return [(f"{file}, sample {number}", data) for number, data in enumerate(opened.samples)]
+
+    decoded = decode(chain.from_iterable(map(pictures, files)), size, scratch)
+    known = list(filter(None, statistics)) if all(statistics) else []
+    return Stream(decoded.images[distinct(decoded.images)], len(decoded.unreadable), known)
 
 
-def _images_and_packs(path: Path) -> list[Path]:
-    found = list(walk(path, SUFFIXES | {_PACK_SUFFIX})) if path.is_dir() else []
-    return found or find_images(path)
-
-
-def _pictures(files: Sequence[Path], registry: Registry) -> Iterator[tuple[str, Picture]]:
-    for file in files:
-        if file.suffix.lower() in SUFFIXES:
-            yield str(file), file
-            continue
-        samples = registry.open_pack(read_file(file, "a pack"), str(file)).samples
-        yield from ((f"{file}, sample {number}", data) for number, data in enumerate(samples))
+def _video(file: Path, size: int) -> Iterator[Named]:
+    """Yield distinct frames, spread evenly over the video if it has too many."""
+    seen, kept, stride = Gallery(_VIDEO_FRAMES), [], 1
+    try:
+        for number, frame in enumerate(video_frames(file)):
+            if number % stride == 0 and seen.admit(thumbnail(pixels := prepare(frame, size))):
+                kept.append((f"{file}, frame {number}", pixels))
+            if len(kept) > _VIDEO_FRAMES:
+                kept, stride = kept[::2], 2 * stride
+    except ImageError as error:
+        yield str(file), error
+    yield from kept
 
 
 def _disputed(images: Images, entries: Sequence[Entry]) -> Tensor:

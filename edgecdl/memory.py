@@ -1,5 +1,6 @@
 """Keep what a state remembers in step with its model and with the user's labels."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -9,7 +10,9 @@ from edgecdl.config import Memory
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.methods.consolidation import select_replay, update_gmm
 from edgecdl.methods.training import embed_all
-from edgecdl.state import State
+from edgecdl.state import Domain, State
+from edgecdl_runtime.drift import Scatter
+from edgecdl_runtime.gmm import Floats
 
 
 def take_labels(state: State, data: Labelled) -> None:
@@ -28,7 +31,7 @@ def take_labels(state: State, data: Labelled) -> None:
 def consolidate(
     state: State, name: str, images: Images, given: Tensor | None, config: Memory
 ) -> None:
-    """Refit the GMM and the `unknown` threshold to the new model, and choose replay images."""
+    """Refit the GMM and all that rests on it to the new model, and choose replay images."""
     model, domain = state.model, state.domain(name)
     fresh = embed_all(model, images)
     labels = model.head(fresh).argmax(1).cpu() if given is None else given
@@ -37,19 +40,14 @@ def consolidate(
     stays = ~domain.replay.images.among(images) | domain.trusted
     old, old_trusted = domain.replay[stays], domain.trusted[stays]
     new = ~images.among(old.images)
-    others = [known.replay for other, known in state.domains.items() if other != name]
-    remembered = Labelled.join([old, *others])
+    others = [known for other, known in state.domains.items() if other != name]
+    remembered = Labelled.join([old, *(known.replay for known in others)])
     all_embeddings = torch.cat([fresh.cpu()[new], embed_all(model, remembered.images).cpu()])
     all_labels = torch.cat([labels[new], remembered.labels])
     classes = len(model.head.classes)
     state.gmm = update_gmm(state.gmm, model.digest(), all_embeddings, all_labels, classes)
-    unseen = [
-        torch.cat([embed_all(model, known.guard.images), embed_all(model, known.held_back)]).cpu()
-        for known in state.domains.values()
-    ]
-    state.unknown_above = state.gmm.unknown_threshold(
-        part.numpy() for part in (all_embeddings, *unseen)
-    )
+    sizes = [int(new.sum()) + len(old), *(len(known.replay) for known in others)]
+    _fit_to_held_out(state, [domain, *others], all_embeddings.split(sizes))
 
     trusted = torch.cat([torch.full((int(new.sum()),), given is not None), old_trusted])
     own = slice(len(trusted))
@@ -63,3 +61,23 @@ def consolidate(
         trusted=trusted[kept],
         trained=torch.cat([domain.trained, images.fingerprints]).unique(),
     )
+
+
+def _fit_to_held_out(state: State, domains: list[Domain], trained: Sequence[Tensor]) -> None:
+    """Set what `unknown` and drift are judged by. The GMM was fitted to `trained`."""
+    model, gmm = state.model, state.gmm
+    assert gmm is not None
+    unseen = [
+        torch.cat([embed_all(model, known.guard.images), embed_all(model, known.held_back)]).cpu()
+        for known in domains
+    ]
+    state.unknown_above = gmm.unknown_threshold(
+        part.numpy() for part in (torch.cat(list(trained)), *unseen)
+    )
+
+    def residuals(embeddings: Tensor) -> Floats:
+        predicted = model.head(embeddings.to(model.device)).argmax(1).cpu()
+        found: Floats = embeddings.numpy() - gmm.means[predicted.numpy()]
+        return found
+
+    state.scatter = Scatter.fit(list(map(residuals, trained)), list(map(residuals, unseen)))

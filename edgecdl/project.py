@@ -43,7 +43,7 @@ class Project:
         self.config = Config.read(self.folder / _CONFIG_FILE)
         self._store = self.folder / _STORE
         self.versions = Versions(self._store)
-        self._registry = Registry(self._store)
+        self.registry = Registry(self._store)
 
     @classmethod
     def init(
@@ -114,7 +114,7 @@ class Project:
         device: str | None = None,
         seed: int = 0,
     ) -> Version:
-        """Run an unlabelled round on folders, images or packs. It ends as `learn` does."""
+        """Run an unlabelled round on folders, images, videos or packs. It ends as `learn` does."""
         config = self.config.override(adapt={"method": method, "epochs": epochs})
         rounds.find_method(methods.ADAPT, config.adapt.method)
         request = rounds.Request("adapt", _domain_name(domain), config, seed)
@@ -122,12 +122,10 @@ class Project:
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
         with sole_writer(self._store):
             state = self.versions.load(self._existing(None))
-            images, unreadable = read_unlabelled(
-                paths, self._registry, self._image_size, self._store
-            )
+            stream = read_unlabelled(paths, self.registry, self._image_size, self._store)
             state.model.to(target)
-            outcome = rounds.adapt(state, request, images, self.versions.pretrained())
-            return self._conclude(state, request, outcome, unreadable, [])
+            outcome = rounds.adapt(state, request, stream.images, self.versions.pretrained())
+            return self._conclude(state, request, outcome, stream.unreadable, [])
 
     def evaluate(
         self, data: PathLike, *, version: int | None = None, device: str | None = None
@@ -158,14 +156,16 @@ class Project:
         check_output(path)
         number = self._existing(None)
         if check_with:
-            extra, _ = read_unlabelled([Path(check_with)], self._registry, self._image_size, None)
+            extra = read_unlabelled(
+                [Path(check_with)], self.registry, self._image_size, None
+            ).images
         state = self.versions.load(number)
         if path.suffix == bundle.SUFFIX:
             with sole_writer(self._store):
                 built = exports.build_version(state, number, precision, target, extra)
-                release = self._registry.new_release(number, built.card.gmm.model)
+                release = self.registry.new_release(number, built.card.gmm.model)
                 signed = Bundle(BundleManifest(release=release, card=built.card), built.graph)
-                write_atomically(path, signed.to_bytes(self._registry.signing_key()))
+                write_atomically(path, signed.to_bytes(self.registry.signing_key()))
         else:
             built = exports.build_version(state, number, precision, target, extra)
             if path.suffix == ENGINE_SUFFIX:
@@ -190,7 +190,7 @@ class Project:
         """Admit a device, and write the secret file that `device init` takes."""
         exchange = _absolute(self.config.exchange, self.folder)
         with sole_writer(self._store):
-            self._registry.enroll(name, _domain_name(domain or name), exchange, Path(output))
+            self.registry.enroll(name, _domain_name(domain or name), exchange, Path(output))
 
     @property
     def _image_size(self) -> int:
@@ -237,7 +237,7 @@ class Project:
             self.versions.note_refusal(refusal)
             raise RefusedError(refusal)
         version = self.versions.commit(state, record, outcome.guard_accuracy)
-        released = self._registry.released_versions(KEPT_RELEASES)
+        released = self.registry.released_versions(KEPT_RELEASES)
         self.versions.prune(request.config.memory.versions, {version.parent, *released})
         return version
 

@@ -74,7 +74,6 @@ def adapt(state: State, request: Request, images: Images, pretrained: Weights) -
     """Update `state` with unlabelled images of a domain."""
     name, config, model = request.domain, request.config, state.model
     method = find_method(methods.ADAPT, config.adapt.method)
-    assert state.gmm is not None  # every version has one
     stream = images[_some(~Lookalikes(images).of(state.guard().images))]
     before = None
     if config.gate.enabled:
@@ -90,7 +89,7 @@ def adapt(state: State, request: Request, images: Images, pretrained: Weights) -
     witness = Witness(model.spec, pretrained).to(model.device)
     replay, trusted = state.replay(), state.trusted()
     with _seeded(request.seed, state.model.device):
-        method(AdaptJob(model, train, witness, replay, trusted, state.gmm, config))
+        method(AdaptJob(model, train, witness, replay, trusted, state.known()[0], config))
     guards, reasons = evidence.on_guard(state), []
     if before is not None:
         found = evidence.on_stream(state, name, stream, before, witness, config.gate)

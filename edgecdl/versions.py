@@ -17,6 +17,7 @@ from edgecdl.methods.jobs import Expert
 from edgecdl.model import Head, Model
 from edgecdl.objects import Objects
 from edgecdl.state import Domain, State
+from edgecdl_runtime.drift import Scatter
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.files import numbers_in, remove_partial_files, write_atomically
 from edgecdl_runtime.gmm import Gmm
@@ -103,20 +104,21 @@ class Versions:
             domains={name: _to_domain(tensors(key)) for name, key in contents.domains.items()},
             experts={name: _to_expert(tensors(key)) for name, key in contents.experts.items()},
             gmm=Gmm.from_json(self._objects.get(contents.gmm), contents.gmm),
+            scatter=Scatter.from_json(self._objects.get(contents.scatter), contents.scatter),
             unknown_above=contents.unknown_above,
         )
 
     def commit(self, state: State, round_: Round, accuracy: dict[str, float | None]) -> Version:
         """Store `state` as the next version and make it current. Hold the project's lock."""
-        assert state.gmm is not None  # every round fits one
-        put = self._objects.put_tensors
+        put, (gmm, scatter) = self._objects.put_tensors, state.known()
         contents = Contents(
             classes=state.model.head.classes,
             blocks=state.model.head.blocks,
             unknown_above=state.unknown_above,
             backbone=put(state.model.backbone.state_dict()),
             head=put(state.model.head.state_dict()),
-            gmm=self._objects.put(state.gmm.to_json()),
+            gmm=self._objects.put(gmm.to_json()),
+            scatter=self._objects.put(scatter.to_json()),
             domains={name: put(_from_domain(domain)) for name, domain in state.domains.items()},
             experts={name: put(_from_expert(expert)) for name, expert in state.experts.items()},
         )

@@ -2,9 +2,15 @@
 
 import hashlib
 import json
+import shutil
+import socket
+import subprocess
 import sys
+import time
 from pathlib import Path
+from subprocess import PIPE
 
+import av
 import numpy as np
 import pytest
 import timm
@@ -16,6 +22,8 @@ from safetensors.torch import save_file
 from edgecdl import Project
 from edgecdl.cli import main
 from edgecdl.data.sets import Images, Labelled
+from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics import Statistics
 
 SIZE = 32
 CLASSES = ("checks", "columns", "rows")
@@ -51,6 +59,64 @@ def labelled(seed, per_class=20, classes=CLASSES, light=1.0):
     return Labelled(
         Images.of(torch.from_numpy(pixels)), torch.arange(len(classes)).repeat(per_class)
     )
+
+
+def statistics_of(embeddings, labels, model="m", classes=3):
+    gmm = Gmm.fit(model, np.asarray(embeddings, float), np.asarray(labels, int), classes)
+    return Statistics(frames=gmm, distinct=gmm.counts, blank=0, frozen=0, recent=gmm, peak=0)
+
+
+def frames(seed, count, classes=CLASSES, light=1.0):
+    random = np.random.default_rng(seed)
+    return [picture(classes[number % len(classes)], random, light) for number in range(count)]
+
+
+def feed(device, pictures):
+    """Classify the pictures and commit them; return their labels."""
+    labels = [device.predict(frame).label for frame in pictures]
+    device.flush()
+    return labels
+
+
+def write_video(path, pictures, codec="png", pixels="rgb24", rotation=0):
+    with av.open(str(path), "w") as video:
+        stream = video.add_stream(codec, 25)
+        stream.height, stream.width, stream.pix_fmt = *pictures[0].shape[:2], pixels
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for frame in pictures:
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        video.mux(stream.encode())
+    return path
+
+
+def start(*arguments, **options):
+    """Start the command in a process of its own."""
+    command = [sys.executable, "-m", "edgecdl", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, **options)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def program(name):
+    """Return a server or tool that `make test` installs, or else one on the PATH."""
+    found = shutil.which(name, path=Path(sys.prefix, "servers/bin")) or shutil.which(name)
+    return found or pytest.skip(f"{name} is not installed; see docs/architecture.md")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def write_weights(path, backbone):

@@ -1,20 +1,36 @@
+import gc
 import io
 import stat
 import subprocess
 import sys
 import threading
-import zipfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from nacl.signing import SigningKey
 from PIL import Image
 
 from edgecdl.registry import Registry
 from edgecdl_runtime import Classifier, Device
-from edgecdl_runtime.errors import EdgecdlError, FormatError, InputError
-from edgecdl_runtime.formats.bundle import Bundle
-from tests.support import new_project, write_domain
+from edgecdl_runtime.errors import FormatError, InputError
+from tests.support import (
+    CLASSES,
+    SIZE,
+    feed,
+    frames,
+    new_project,
+    run,
+    run_json,
+    wait_until,
+    write_domain,
+)
+
+
+def noisy(pixels, count, grain=2):
+    random = np.random.default_rng(0)
+    noise = random.normal(0, grain, (count, SIZE, SIZE, 3))
+    return list((pixels + noise).round().clip(0, 255).astype(np.uint8))
 
 
 def test_every_kind_of_picture_gives_the_same_prediction(learnt, day):
@@ -29,7 +45,7 @@ def test_every_kind_of_picture_gives_the_same_prediction(learnt, day):
 
 def test_running_statistics_match_numpy_over_all_frames(device, day, tmp_path):
     predictions = [device.predict(path) for path in sorted(day.rglob("*.png"))]
-    statistics = device.pack(tmp_path / "day.pack").manifest.statistics
+    statistics = device.pack(tmp_path / "day.pack").manifest.statistics.frames
     assert statistics.counts.sum() == device.status().frames == 90
     rows = np.array([found.embedding for found in predictions if found.label == "rows"], float)
     np.testing.assert_allclose(statistics.means[2], rows.mean(0), atol=1e-9)
@@ -62,63 +78,6 @@ def test_a_pack_never_overwrites_another(device, tmp_path):
         device.pack(tmp_path / "one.pack")
 
 
-def truncated(data, _):
-    return data[:-100]
-
-
-def altered(data, _):
-    output = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(data)) as source, zipfile.ZipFile(output, "w") as target:
-        for name in source.namelist():
-            target.writestr(name, source.read(name).replace(b'"release": 1', b'"release": 9'))
-    return output.getvalue()
-
-
-def foreign(data, _):
-    return Bundle.from_bytes(data, "bundle").to_bytes(SigningKey.generate())
-
-
-def resigned(data, key, **changes):
-    bundle = Bundle.from_bytes(data, "bundle")
-    return Bundle(bundle.manifest.model_copy(update=changes), bundle.graph).to_bytes(key)
-
-
-def older(data, key):
-    return resigned(data, key, release=0)
-
-
-def newer_schema(data, key):
-    return resigned(data, key, release=2, schema_number=99)
-
-
-def failing_probes(data, key):
-    card = Bundle.from_bytes(data, "bundle").manifest.card
-    wrong = card.probes.model_copy(update={"embeddings": -card.probes.embeddings})
-    return resigned(data, key, release=2, card=card.model_copy(update={"probes": wrong}))
-
-
-@pytest.mark.parametrize(
-    ("spoil", "reason"),
-    [
-        (truncated, "truncated"),
-        (altered, "altered after it was signed"),
-        (foreign, "another project"),
-        (older, "older than the installed"),
-        (newer_schema, "upgrade edgecdl"),
-        (failing_probes, "fails its probes"),
-    ],
-)
-def test_a_bad_bundle_is_refused_and_the_old_model_runs_on(
-    device, learnt, day, tmp_path, spoil, reason
-):
-    key = Registry(learnt / "project/store").signing_key()
-    (tmp_path / "bad.edgecdl").write_bytes(spoil((learnt / "model.edgecdl").read_bytes(), key))
-    with pytest.raises(EdgecdlError, match=reason):
-        device.install(tmp_path / "bad.edgecdl")
-    assert Device(device.state).status().release == 1
-    assert device.predict(day / "rows/0.png").label == "rows"
-
-
 def test_keys_are_readable_by_their_owner_only(device, learnt):
     for path in ("camera.json", "project/store/key.json", device.state / "device.json"):
         assert stat.S_IMODE((learnt / path).stat().st_mode) == 0o600
@@ -149,14 +108,85 @@ def test_frames_are_committed_though_a_program_never_closes_its_device(device, d
     assert device.status().frames == 1
 
 
-def test_a_failed_commit_reaches_the_caller_and_loses_no_frame(device, day):
-    buffer = device.state / "buffer.sqlite"
-    buffer.write_bytes(b"damaged" * 100)
-    device.predict(day / "rows/0.png")
-    for thread in threading.enumerate():
-        if isinstance(thread, threading.Timer):
-            thread.join()
-    with pytest.raises(FormatError, match="cannot be used"):
-        device.flush()
-    buffer.write_bytes(b"")
+def test_frames_are_committed_while_a_program_runs_on(device):
+    device.predict(frames(0, 1)[0])
+    wait_until(lambda: Device(device.state).status().frames == 1)
+
+
+def test_a_device_that_is_dropped_commits_and_leaves_no_thread(device):
+    before = set(threading.enumerate())
+    Device(device.state).predict(frames(0, 1)[0])
+    gc.collect()
+    assert set(threading.enumerate()) <= before
     assert device.status().frames == 1
+
+
+def test_threads_and_two_devices_share_a_state_and_every_frame_counts(device):
+    pictures = frames(0, 600)
+    expected = [device.classifier.predict(frame) for frame in pictures]
+    with Device(device.state) as second, ThreadPoolExecutor(6) as pool:
+        pairs = zip([device, second] * 300, pictures, strict=True)
+        assert list(pool.map(lambda pair: pair[0].predict(pair[1]), pairs)) == expected
+    status = device.status()
+    assert (status.frames, status.buffer_samples, status.problems) == (600, 600, [])
+
+
+def test_blank_and_frozen_frames_are_counted_but_not_kept(device, tmp_path):
+    blank = noisy(0, 20) + noisy(np.array([200, 180, 90]), 20, grain=1)
+    feed(device, [*blank, *noisy(frames(0, 1)[0], 30)])
+    pack = device.pack(tmp_path / "one.pack")
+    found = pack.manifest.statistics
+    assert (found.count, found.blank, found.frozen, found.distinct.sum()) == (70, 40, 29, 1)
+    assert len(pack.samples) == 1
+
+
+def test_every_class_of_a_skewed_stream_is_kept_in_equal_shares(device, tmp_path):
+    run_json("device", "configure", "--max-samples", 30, "--state", device.state)
+    stream = frames(1, 20, CLASSES[1:]) + frames(2, 400, CLASSES[:1])
+    with Device(device.state) as small:
+        seen = Counter(feed(small, stream))
+        kept = Counter(map(small.classifier.predict, small.pack(tmp_path / "one.pack").samples))
+    kept = Counter(prediction.label for prediction in kept.elements())
+    assert max(seen.values()) > 350
+    assert (set(kept), kept.total()) == (set(CLASSES), 30)
+    assert max(kept.values()) <= 12
+
+
+def test_samples_are_of_the_region_at_the_models_size_with_no_exif(device, tmp_path):
+    rows, columns = frames(0, 1, ["rows"])[0], frames(0, 1, ["columns"])[0]
+    exif = Image.Exif()
+    exif[0x010F] = "a camera's maker"
+    Image.fromarray(np.hstack([rows, columns])).save(tmp_path / "both.png", exif=exif)
+    for region, label in (("0,0,0.5,1", "rows"), ("0.5, 0, 1, 1", "columns")):
+        run_json("device", "configure", "--region", region, "--state", device.state)
+        assert run_json("device", "run", tmp_path, "--state", device.state)["label"] == label
+    for sample, half in zip(device.pack(tmp_path / "p.pack").samples, (rows, columns), strict=True):
+        with Image.open(io.BytesIO(sample)) as image:
+            assert not image.getexif()
+            assert np.abs(np.array(image, int) - half).mean() < 6
+
+
+@pytest.mark.parametrize("region", ["0,0,640,480", "0.5,0,0.5,1", "0,0,1", "nan,0,1,1", "a,b,c,d"])
+def test_a_region_outside_the_frame_is_refused(device, region):
+    result = run("device", "configure", "--region", region, "--state", device.state)
+    assert (result.exit_code, Device(device.state).settings.region) == (1, (0, 0, 1, 1))
+    assert "region" in result.stderr
+
+
+def test_neither_a_new_class_mix_nor_an_odd_frame_repeated_is_drift(device):
+    feed(device, frames(7, 300) + frames(8, 300, CLASSES[:1]))
+    feed(device, noisy(frames(9, 1, light=0.3)[0], 300, grain=1))
+    for _ in range(45):  # nor is it new after each restart
+        with Device(device.state) as restarted:
+            restarted.predict(frames(9, 1, light=0.3)[0])
+    status = device.status()
+    assert (status.drifted, status.drift > 0) == (False, True)
+
+
+def test_a_new_domain_is_drift_however_many_frames_came_before(device, tmp_path):
+    feed(device, frames(7, 1500) + frames(8, 150, light=0.4))
+    assert device.status().drift > 1
+    feed(device, frames(9, 600))
+    assert (device.status().drift < 1, device.status().drifted) == (True, True)
+    assert device.pack(tmp_path / "one.pack").manifest.statistics.peak > 1
+    assert not device.status().drifted

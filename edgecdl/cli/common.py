@@ -1,6 +1,7 @@
 """Options and ways of printing that commands share."""
 
 import json
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
@@ -55,22 +56,30 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def print_predictions(
-    paths: Iterable[Path], predictions: Iterable[Prediction | ImageError], as_json: bool
+    results: Iterable[tuple[str, int | None, Prediction | ImageError]], as_json: bool
 ) -> None:
-    """Print a line for each image. Unreadable ones do not stop the rest, but fail the command."""
+    """Print a line for each path and frame. Unreadable ones stop nothing, but fail the command."""
     failures = 0
-    for path, prediction in zip(paths, predictions, strict=True):
-        shown = click.format_filename(path)
-        if isinstance(prediction, ImageError):
+    for path, frame, result in results:
+        where = {"path": path} if frame is None else {"path": path, "frame": frame}
+        name = click.format_filename(path) + ("" if frame is None else f"#{frame}")
+        if isinstance(result, ImageError):
             failures += 1
-            error = str(prediction)
-            show(as_json, {"path": str(path), "error": error}, f"{shown}\terror: {error}")
-            continue
-        label, confidence, unknown = prediction.label, prediction.confidence, prediction.unknown
-        show(
-            as_json,
-            {"path": str(path), "label": label, "confidence": confidence, "unknown": unknown},
-            f"{shown}\t{label}\t{confidence:.3f}" + "\tunknown" * unknown,
-        )
+            show(as_json, {**where, "error": str(result)}, f"{name}\terror: {result}")
+        else:
+            text = f"{name}\t{result.label}\t{result.confidence:.3f}" + "\tunknown" * result.unknown
+            show(as_json, {**where, **result.as_dict()}, text)
     if failures:
         raise ImageError(f"{failures} of the images could not be read; see the lines with `error`")
+
+
+def show_units(as_json: bool, paths: Sequence[Path], started: Sequence[str]) -> None:
+    commands = [
+        ["sudo", "cp", *map(str, paths), "/etc/systemd/system/"],
+        ["sudo", "systemctl", "daemon-reload"],
+        ["sudo", "systemctl", "enable", "--now", *started],
+    ]
+    lines = [shlex.join(command) for command in commands]
+    show(
+        as_json, {"units": paths, "install": lines}, "\n  ".join(["To install the units:", *lines])
+    )

@@ -37,7 +37,8 @@ def predict(model: Path, inputs: tuple[Path, ...], backend: BackendName, as_json
     Example: edgecdl predict belt.edgecdl frames/ --json
     """
     paths = [image for path in inputs for image in find_images(path)]
-    print_predictions(paths, Classifier(model, backend).predict_all(paths), as_json)
+    results = zip(paths, Classifier(model, backend).predict_all(paths), strict=True)
+    print_predictions(((str(path), None, result) for path, result in results), as_json)
 
 
 @click.command()

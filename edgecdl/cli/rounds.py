@@ -51,7 +51,7 @@ def learn(data: Path, project: Path, as_json: bool, **options: Any) -> None:
 @click.argument("data", type=PATH, nargs=-1, required=True)
 @_round_options
 def adapt(data: tuple[Path, ...], project: Path, as_json: bool, **options: Any) -> None:
-    """Train on unlabelled images: folders or packs.
+    """Train on unlabelled images: folders, videos or packs.
 
     Example: edgecdl adapt card/DCIM gate-1.pack --domain night
     """

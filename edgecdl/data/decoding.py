@@ -19,6 +19,8 @@ from edgecdl_runtime.images import Picture, prepare
 _log = logging.getLogger(__name__)
 _CHUNK = 256  # pictures in memory at a time
 
+Named = tuple[str, Picture | ImageError]  # the error, where it is known already
+
 
 @dataclass(frozen=True)
 class Decoded:
@@ -27,14 +29,17 @@ class Decoded:
     unreadable: list[str]
 
 
-def decode(pictures: Iterable[tuple[str, Picture]], size: int, scratch: Path | None) -> Decoded:
+def decode(pictures: Iterable[Named], size: int, scratch: Path | None) -> Decoded:
     """Prepare (name, picture) pairs. Those that cannot be read are logged, listed and left out."""
 
-    def attempt(named: tuple[str, Picture]) -> bytes | str:
+    def attempt(named: Named) -> bytes | str:
+        name, picture = named
+        if isinstance(picture, ImageError):
+            return f"{name}: {picture}"
         try:
-            return prepare(named[1], size).tobytes()
+            return prepare(picture, size).tobytes()
         except ImageError as error:
-            return f"{named[0]}: {error}"
+            return f"{name}: {error}"
 
     prints: list[int] = []
     positions: list[int] = []
@@ -53,7 +58,7 @@ def decode(pictures: Iterable[tuple[str, Picture]], size: int, scratch: Path | N
                 prints.append(fingerprint(result))
                 file.write(result)
         if not prints:
-            cause = unreadable[0] if unreadable else "the packs are empty"
+            cause = unreadable[0] if unreadable else "the packs or videos hold none"
             raise InputError(f"there is no readable image ({cause}); check the files")
         file.flush()
         store = np.memmap(file, np.uint8, "r+", shape=(len(prints), size, size, 3))

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from edgecdl.data.sets import Images, Labelled
-from edgecdl_runtime.thumbnails import SIDE, TOLERANCE, thumbnail
+from edgecdl_runtime.thumbnails import CELLS, TOLERANCE, thumbnail
 
 _Set = TypeVar("_Set", Images, Labelled)
 
@@ -31,7 +31,7 @@ class Lookalikes(Generic[_Set]):
 def _thumbnails(images: Images | Labelled) -> NDArray[np.float64]:
     if isinstance(images, Labelled):
         return np.column_stack([_thumbnails(images.images), 2 * TOLERANCE * images.labels.numpy()])
-    cells = np.empty((len(images), 3 * SIDE**2))
+    cells = np.empty((len(images), CELLS))
     for index, row in enumerate(images.rows.tolist()):
         cells[index] = thumbnail(images.store[row].numpy())
     return cells

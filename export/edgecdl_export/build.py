@@ -15,6 +15,7 @@ from edgecdl_export.operators import check_for_tensorrt
 from edgecdl_export.parity import Check, Outputs, Parity, compare, fault
 from edgecdl_export.streamline import streamline
 from edgecdl_runtime.backends.onnxruntime import OnnxRuntime
+from edgecdl_runtime.drift import Scatter
 from edgecdl_runtime.errors import InputError, NumericalError
 from edgecdl_runtime.files import sha256
 from edgecdl_runtime.formats.card import Card, Precision, Probes, Target, enlarge
@@ -39,6 +40,7 @@ class Source:
     classes: list[str]
     image_size: int
     gmm: Gmm
+    scatter: Scatter
     unknown_above: float
 
 
@@ -93,6 +95,7 @@ def build(source: Source, evidence: Evidence, precision: Precision, target: Targ
         precision=precision,
         target=target,
         gmm=gmm,
+        scatter=source.scatter,
         unknown_above=unknown_above,
         probes=_probes(reference, run, source.image_size, precision),
     )

@@ -25,6 +25,9 @@ class Prediction:
     unknown: bool  # the picture is like nothing that the model knows
     embedding: Floats = field(repr=False, compare=False)
 
+    def as_dict(self) -> dict[str, object]:
+        return {"label": self.label, "confidence": self.confidence, "unknown": self.unknown}
+
 
 class Classifier:
     """A bundle, an `.onnx` file or an `.engine`, ready to predict. Threads may share one.
@@ -65,14 +68,18 @@ class Classifier:
 
     def interpret(self, logits: Floats, embeddings: Floats) -> Prediction:
         """Turn the backend's outputs for one image, (1, C) and (1, D), into its prediction."""
+        if not np.isfinite(logits.sum() + embeddings.sum()):
+            raise ImageError("the model's output overflows on this image; export it in fp32")
         confidence = 1 / np.exp(logits - logits.max()).sum()
         unknown = self.card.gmm.novelty(embeddings)[0] > self.card.unknown_above
         label = self.card.classes[logits.argmax()]
         return Prediction(label, float(confidence), bool(unknown), embeddings[0])
 
 
-def attempt(predict: Callable[[Picture], Prediction], image: Picture) -> Prediction | ImageError:
+def attempt(
+    predict: Callable[[Picture], Prediction], image: Picture | ImageError
+) -> Prediction | ImageError:
     try:
-        return predict(image)
+        return image if isinstance(image, ImageError) else predict(image)
     except ImageError as error:
         return error

@@ -24,6 +24,14 @@ class BackendError(EdgecdlError):
     """A backend cannot run the model here: mend the machine, or choose another backend."""
 
 
+class StorageError(EdgecdlError):
+    """A database is damaged, or its disk is full or failing: free space, or check the disk."""
+
+
+class ExchangeError(EdgecdlError):
+    """The exchange cannot be reached, read or written: mend it, or try again later."""
+
+
 class BusyError(EdgecdlError):
     """Another process is writing: wait for it."""
 

@@ -29,9 +29,14 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def rename(source: Path, path: Path) -> None:
+    """Rename within a folder, so that it outlasts a power cut."""
+    source.replace(path)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -59,9 +64,9 @@ def remove_partial_files(folder: Path) -> None:
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
+def sole_writer(folder: Path, name: str = ".lock") -> Iterator[None]:
     """Hold the folder's lock, which the kernel releases if the process dies."""
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / name)
     try:
         lock.acquire(blocking=False)
     except Timeout:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import model_validator
 
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.records import Array, Record
@@ -29,6 +30,13 @@ class Gmm(Record):
     counts: Array  # (C,)
     means: Array  # (C, D)
     variances: Array  # (C, D), maximum likelihood; zero for a class with no images
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "Gmm":
+        shape = self.means.shape
+        if len(shape) != 2 or (self.variances.shape, self.counts.shape) != (shape, shape[:1]):
+            raise ValueError("its arrays do not fit together")
+        return self
 
     @classmethod
     def fit(cls, model: str, embeddings: Floats, labels: NDArray[Any], classes: int) -> "Gmm":
@@ -52,12 +60,17 @@ class Gmm(Record):
                 f"{self.model[:12]}; embed the images afresh"
             )
         counts = self.counts + other.counts
-        share = (other.counts / np.maximum(counts, 1))[:, None]
+        share = (other.counts / np.where(counts > 0, counts, 1))[:, None]
         delta = other.means - self.means
         variances = (1 - share) * (self.variances + share * delta**2) + share * other.variances
         return Gmm(
             model=self.model, counts=counts, means=self.means + share * delta, variances=variances
         )
+
+    def weighted(self, weight: float) -> "Gmm":
+        """Return the same Gaussians, with each image counting `weight` times."""
+        counts = weight * self.counts
+        return Gmm(model=self.model, counts=counts, means=self.means, variances=self.variances)
 
     def smoothed_variances(self) -> Floats:
         """Shrink each class's variances towards the pooled ones, so that rare classes work."""

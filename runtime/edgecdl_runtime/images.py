@@ -1,10 +1,11 @@
 """The one way from a picture to model input, shared by training, export checks and devices.
 
-The whole frame is resized to a square. Nothing is cropped, since a fixed camera's subject is
-often at the edge. Normalisation happens inside the model.
+The whole frame is resized to a square. Nothing is cropped unless a region is given, since a fixed
+camera's subject is often at the edge. Normalisation happens inside the model.
 """
 
 import io
+import math
 import os
 from typing import Any, Literal
 
@@ -17,6 +18,8 @@ from edgecdl_runtime.errors import ImageError, InputError, first_line
 Pixels = NDArray[np.uint8]
 Picture = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
 Color = Literal["rgb", "bgr"]
+Region = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the frame
+WHOLE: Region = (0, 0, 1, 1)
 
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
 SUFFIXES = frozenset(
@@ -26,7 +29,7 @@ SUFFIXES = frozenset(
 )
 
 
-def prepare(picture: Picture, size: int, color: Color = "rgb") -> Pixels:
+def prepare(picture: Picture, size: int, color: Color = "rgb", region: Region = WHOLE) -> Pixels:
     """Return `picture` upright, as uint8 RGB of shape (size, size, 3).
 
     `color` is the channel order of an array; files and PIL images know their own.
@@ -34,7 +37,7 @@ def prepare(picture: Picture, size: int, color: Color = "rgb") -> Pixels:
     if color not in ("rgb", "bgr"):
         raise InputError(f"color is {color!r}; expected 'rgb' or 'bgr'")
     if isinstance(picture, np.ndarray):
-        pixels = _resize(_from_array(picture), size)
+        pixels = _resize(_from_array(picture), size, region)
         return np.ascontiguousarray(pixels[..., ::-1]) if color == "bgr" else pixels
     if not isinstance(picture, str | os.PathLike | bytes | Image.Image):
         raise ImageError(
@@ -43,12 +46,13 @@ def prepare(picture: Picture, size: int, color: Color = "rgb") -> Pixels:
         )
     try:
         if isinstance(picture, Image.Image):
-            return _resize(ImageOps.exif_transpose(picture), size)
+            return _resize(ImageOps.exif_transpose(picture), size, region)
         file = io.BytesIO(picture) if isinstance(picture, bytes) else picture
         with Image.open(file, formats=_FORMATS) as image:
-            image.draft(None, (size, size))  # JPEG decodes straight to 1/2, 1/4 or 1/8 scale
+            least = round(size / min(region[2] - region[0], region[3] - region[1]))
+            image.draft(None, (least, least))  # JPEG decodes straight to 1/2, 1/4 or 1/8 scale
             ImageOps.exif_transpose(image, in_place=True)
-            return _resize(image, size)
+            return _resize(image, size, region)
     except UnidentifiedImageError:
         raise ImageError(f"not an image in a known format ({', '.join(_FORMATS)})") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -75,7 +79,10 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
     return Image.fromarray(array[..., :3] if array.ndim == 3 else array)
 
 
-def _resize(image: Image.Image, size: int) -> Pixels:
+def _resize(image: Image.Image, size: int, region: Region) -> Pixels:
+    if region != WHOLE:
+        left, top, right, bottom = np.multiply(region, image.size * 2)
+        image = image.crop((int(left), int(top), math.ceil(right), math.ceil(bottom)))
     if image.mode == "F":
         raise ImageError("the image has floating-point pixels; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white

@@ -29,9 +29,15 @@ def _encode(array: NDArray[Any]) -> str:
 
 def _decode(value: object) -> NDArray[Any]:
     if isinstance(value, str):
-        value = np.lib.format.read_array(io.BytesIO(base64.b64decode(value)), allow_pickle=False)
-    if not isinstance(value, np.ndarray):
-        raise ValueError("expected an array")
+        file = io.BytesIO(base64.b64decode(value))
+        try:
+            value = np.lib.format.read_array(file, allow_pickle=False)
+        except Exception as error:  # a bad header raises anything, even MemoryError
+            raise ValueError("an array is malformed") from error
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iuf":
+        raise ValueError("expected an array of numbers")
+    if not np.isfinite(value).all():
+        raise ValueError("an array has values that are not finite")
     return value
 
 

@@ -1,22 +1,33 @@
-"""Find the images under a path."""
+"""Find the images and videos under a path."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
 
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.images import SUFFIXES
 
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".mts", ".wmv"}
+    | {".h264", ".264", ".h265", ".265", ".mjpeg", ".mjpg"}
+)
 _SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
 
 
-def find_images(path: Path) -> list[Path]:
-    """Return the file `path` itself, or the images at any depth of that folder, in name order."""
+def find_images(path: Path, also: Set[str] = frozenset()) -> list[Path]:
+    """Return the file `path` itself, or the images at any depth of that folder, in name order.
+
+    Files with the suffixes in `also` are found too.
+    """
     if not path.exists():
         raise InputError(f"{path} does not exist; name a local file or folder")
-    found = list(walk(path)) if path.is_dir() else [path]
+    found = list(walk(path, SUFFIXES | also)) if path.is_dir() else [path]
     if not found:
         raise InputError(f"{path} holds no images; expected files such as .jpg, .png or .tif")
     return found
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def visible(folder: Path) -> list[Path]:

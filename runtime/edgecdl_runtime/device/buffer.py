@@ -1,139 +1,246 @@
-"""The buffer: a bounded SQLite store of samples and running GMM statistics.
+"""The buffer's file: samples, statistics, and the packs that wait for the host's receipt.
 
-When it is full, the first sample to go is one that a pack already holds, then one of the
-largest predicted class. Within a class the lowest content hashes stay, which is a uniform draw
-from the distinct frames, whatever their order and however often each came.
+Samples are numbered as they are written, and a pack is a range of those numbers. So making a pack
+copies nothing, and it can be made again until the host has it. Each method is one transaction, so
+threads and processes may share a buffer. A damaged file is set aside, and a new one is begun.
 """
 
 import hashlib
+import secrets
+import shutil
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from edgecdl_runtime.errors import FormatError
-from edgecdl_runtime.files import OWNER_ONLY
-from edgecdl_runtime.gmm import Gmm
+import numpy as np
+from filelock import FileLock
+from pydantic import Field
 
-_SCHEMA = 1
-_TABLES = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS samples (
-    hash BLOB PRIMARY KEY, label TEXT NOT NULL, packed INTEGER NOT NULL, image BLOB NOT NULL);
-CREATE INDEX IF NOT EXISTS eviction ON samples (packed, label, hash);
-CREATE TABLE IF NOT EXISTS totals (frames INTEGER NOT NULL, packs INTEGER NOT NULL, gmm BLOB);
-INSERT INTO totals SELECT 0, 0, NULL WHERE NOT EXISTS (SELECT 1 FROM totals);
-PRAGMA user_version = {_SCHEMA};
-COMMIT;
+from edgecdl_runtime.database import transaction
+from edgecdl_runtime.device.allowance import Allowance, burst
+from edgecdl_runtime.device.selection import OVERHEAD, Claim, Sample, Selection
+from edgecdl_runtime.device.settings import MIB, Settings
+from edgecdl_runtime.errors import FormatError, StorageError
+from edgecdl_runtime.formats.pack import Condition, Pack, PackManifest, pack_name
+from edgecdl_runtime.records import Record
+from edgecdl_runtime.statistics import Statistics
+from edgecdl_runtime.thumbnails import CELLS
+
+MAX_WAITING_PACKS = 16
+LEFT_FREE = 64 * MIB  # of the disk, which samples never take
+_COMMIT_BYTES = 96 * 1024  # the pages that any commit may touch, with their journal
+_SAMPLES_SHARE = 0.9  # of the allowance; the rest is kept for statistics and packs
+_TABLES = """
+CREATE TABLE samples (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB, label TEXT, role TEXT, score REAL,
+    model TEXT, cells BLOB, image BLOB);
+CREATE TABLE packs (name TEXT PRIMARY KEY, first INTEGER, last INTEGER, manifest BLOB);
+CREATE TABLE totals (one INTEGER PRIMARY KEY, record BLOB)
 """
 
 
-@dataclass(frozen=True)
-class Limits:
-    samples: int = 2000
-    bytes: int = 128 * 2**20
-
-
-@dataclass(frozen=True)
-class Sample:
-    label: str  # as predicted
-    image: bytes
+class Totals(Record):
+    installation: str = Field(default_factory=lambda: secrets.token_hex(8))
+    counter: int = 0  # of the last pack
+    packed: int = 0  # the number of the last sample in a pack
+    frames: int = 0
+    backend: str | None = None  # that classified the last of them
+    allowance: Allowance = Allowance()
+    statistics: Statistics | None = None  # since the last pack
 
 
 @dataclass(frozen=True)
 class Contents:
-    frames: int  # classified since `device init`
-    samples: int
-    bytes: int
-    statistics: Gmm | None
+    totals: Totals
+    samples: list[Sample]  # without their images
+    waiting: list[str]  # the packs' names
+
+
+def commit_bytes(statistics: Statistics | None) -> int:
+    """Return the most that a commit writes, beside its samples."""
+    return _COMMIT_BYTES + (3 * len(statistics.to_json()) if statistics else 0)
 
 
 class Buffer:
-    """Each call is one transaction on its own connection, so threads and processes may share it."""
-
-    def __init__(self, path: Path, limits: Limits | None = None) -> None:
-        self._path = path
-        self._limits = limits or Limits()
-        if not path.exists():
-            path.touch(OWNER_ONLY)
-
-    def add(self, samples: Sequence[Sample], statistics: Gmm) -> None:
-        """Offer samples, and count their frames. Statistics of another model are replaced."""
-        with self._transaction() as database:
-            frames = int(statistics.counts.sum())
-            before = self._contents(database).statistics
-            if before and before.model == statistics.model:
-                statistics = before.merge(statistics)
-            database.execute(
-                "UPDATE totals SET frames = frames + ?, gmm = ?", (frames, statistics.to_json())
-            )
-            database.executemany(
-                "INSERT OR IGNORE INTO samples VALUES (?, ?, 0, ?)",
-                [(_hash(sample.image), sample.label, sample.image) for sample in samples],
-            )
-            self._evict(database)
+    def __init__(self, state: Path, settings: Settings) -> None:
+        self.settings = settings
+        self.damaged = state / "buffer.damaged"
+        self._path = state / "buffer.sqlite"
 
     def contents(self) -> Contents:
         with self._transaction() as database:
-            return self._contents(database)
+            return _contents(database)
 
-    def take(self) -> tuple[int, list[bytes], Gmm | None]:
-        """Return the next pack's counter, the samples and the statistics. Nothing is removed."""
+    def check(self) -> None:
+        """Read the whole file's structure, so that damage anywhere is found."""
         with self._transaction() as database:
-            database.execute("UPDATE totals SET packs = packs + 1")
-            (counter,) = database.execute("SELECT packs FROM totals").fetchone()
-            images = [row[0] for row in database.execute("SELECT image FROM samples ORDER BY hash")]
-            return counter, images, self._contents(database).statistics
+            if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(verdict)
 
-    def mark_packed(self, images: Sequence[bytes]) -> None:
-        """Let samples that are safely in a pack give way to new ones."""
+    def add(
+        self, offered: Sequence[Sample], statistics: Statistics, frames: int, backend: str
+    ) -> Contents | None:
+        """Count frames, and write the samples that the caps allow. None: it can afford nothing."""
         with self._transaction() as database:
-            database.executemany(
-                "UPDATE samples SET packed = 1 WHERE hash = ? AND NOT packed",
-                [(_hash(image),) for image in images],
+            before = _contents(database)
+            allowance = before.totals.allowance.at(time.monotonic(), self.settings)
+            allowance = allowance.plus(commit_bytes(statistics))
+            if allowance.spent > burst(self.settings):
+                return None
+            room = min(
+                _SAMPLES_SHARE * burst(self.settings) - allowance.spent,
+                shutil.disk_usage(self._path).free - LEFT_FREE,
             )
+            selection = Selection(self.settings, before.samples)
+            for sample in offered:
+                if (room := room - _written(sample)) >= 0:
+                    selection.offer(sample)
+            _replace(database, before.samples, selection)
+            _save(
+                database,
+                before.totals,
+                frames=before.totals.frames + frames,
+                backend=backend,
+                allowance=allowance.plus(sum(map(_written, selection.unwritten()))),
+                statistics=statistics.after(before.totals.statistics),
+            )
+            return _contents(database)
 
-    def _evict(self, database: sqlite3.Connection) -> None:
-        count, size = _size(database)
-        while count > self._limits.samples or size > self._limits.bytes:
-            (key,) = database.execute(
-                "SELECT max(hash) FROM samples GROUP BY packed, label "
-                "ORDER BY packed DESC, count(*) DESC, max(hash) DESC LIMIT 1"
+    def seal(self, device: str, condition: Condition, *, by_hand: bool) -> Pack:
+        """Make the next pack, of what has come since the last.
+
+        One made by hand has every sample, and waits for no receipt. While too many wait, a pack
+        tells only the device's condition, and the buffer goes on choosing.
+        """
+        with self._transaction() as database:
+            totals = _totals(database)
+            count, size = database.execute(
+                "SELECT count(*), total(length(manifest)) FROM packs"
             ).fetchone()
-            query = "DELETE FROM samples WHERE hash = ? RETURNING length(image)"
-            count, size = count - 1, size - database.execute(query, (key,)).fetchall()[0][0]
+            held = not by_hand and (
+                count >= MAX_WAITING_PACKS or size > self.settings.max_mib * MIB
+            )
+            statistics = None if held else totals.statistics
+            manifest = PackManifest(
+                device=device,
+                installation=totals.installation,
+                counter=totals.counter + 1,
+                condition=condition,
+                statistics=statistics,
+            )
+            query = "SELECT coalesce(max(number), 0) FROM samples"
+            last = totals.packed if held else database.execute(query).fetchone()[0]
+            samples = _images(database, 1 if by_hand else totals.packed + 1, last)
+            if not by_hand and (samples or (statistics and statistics.count)):
+                row = (pack_name(manifest), totals.packed + 1, last, manifest.to_json())
+                database.execute("INSERT INTO packs VALUES (?, ?, ?, ?)", row)
+            _save(
+                database,
+                totals,
+                counter=manifest.counter,
+                packed=max(last, totals.packed),
+                allowance=totals.allowance.plus(2 * commit_bytes(totals.statistics)),
+                statistics=statistics.restarted() if statistics else totals.statistics,
+            )
+            return Pack(manifest, samples)
 
-    def _contents(self, database: sqlite3.Connection) -> Contents:
-        frames, gmm = database.execute("SELECT frames, gmm FROM totals").fetchone()
-        return Contents(frames, *_size(database), Gmm.from_json(gmm, self._path) if gmm else None)
+    def waiting_pack(self, name: str) -> Pack:
+        """Make a pack again, less any samples that have had to give way to newer ones."""
+        with self._transaction() as database:
+            query = "SELECT first, last, manifest FROM packs WHERE name = ?"
+            first, last, manifest = database.execute(query, (name,)).fetchone()
+            return Pack(_parsed(PackManifest, manifest), _images(database, first, last))
+
+    def acknowledge(self, names: Collection[str]) -> None:
+        """Forget the packs that the host has, and their samples."""
+        with self._transaction() as database:
+            for name, *span in database.execute("SELECT name, first, last FROM packs").fetchall():
+                if name in names:
+                    database.execute("DELETE FROM samples WHERE number BETWEEN ? AND ?", span)
+                    database.execute("DELETE FROM packs WHERE name = ?", (name,))
+
+    def renew_installation(self) -> None:
+        with self._transaction() as database:
+            _save(database, _totals(database), installation=Totals().installation, counter=0)
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with FileLock(self._path.with_suffix(".lock"), timeout=60):
+            try:
+                with transaction(self._path, _TABLES) as database:
+                    yield database
+            except sqlite3.Error as error:
+                if isinstance(error, sqlite3.OperationalError) and _is_the_disks(error):
+                    raise StorageError(
+                        f"the buffer cannot be written ({error}); free some space in "
+                        f"{self._path.parent}, or check its disk"
+                    ) from None
+                self._path.with_name(f"{self._path.name}-journal").unlink(missing_ok=True)
+                self._path.replace(self.damaged)
+                raise StorageError(
+                    f"the buffer was damaged ({error}), so a new one is begun"
+                ) from None
+
+
+def _is_the_disks(error: sqlite3.OperationalError) -> bool:
+    """Python 3.10 gives no error codes. A damaged table of tables is also an operational error."""
+    return any(word in str(error) for word in ("disk", "unable to open", "readonly", "locked"))
+
+
+def _written(sample: Sample) -> int:
+    """The image, and the pages that it and the sample that it replaces lie in, twice over."""
+    return sample.size + 3 * OVERHEAD
+
+
+def _parsed(kind: Any, data: bytes) -> Any:
+    try:
+        return kind.from_json(data, "a record")
+    except FormatError:
+        raise sqlite3.DatabaseError("a record cannot be read") from None
+
+
+def _totals(database: sqlite3.Connection) -> Totals:
+    row = database.execute("SELECT record FROM totals").fetchone()
+    return _parsed(Totals, row[0]) if row else Totals()
+
+
+def _save(database: sqlite3.Connection, totals: Totals, **changes: Any) -> None:
+    record = totals.model_copy(update=changes).to_json()
+    database.execute("REPLACE INTO totals VALUES (1, ?)", (record,))
+
+
+def _contents(database: sqlite3.Connection) -> Contents:
+    totals, samples = _totals(database), []
+    query = "SELECT number, key, label, role, score, model, cells, length(image) FROM samples"
+    for number, key, label, role, score, model, blob, size in database.execute(query):
         try:
-            with closing(sqlite3.connect(self._path, timeout=30, isolation_level=None)) as database:
-                database.execute("PRAGMA synchronous = EXTRA")  # commits outlast a power cut
-                (schema,) = database.execute("PRAGMA user_version").fetchone()
-                if schema > _SCHEMA:
-                    raise FormatError(
-                        f"{self._path} has the newer schema {schema}; upgrade edgecdl"
-                    )
-                if schema == 0:
-                    database.executescript(_TABLES)
-                database.execute("BEGIN IMMEDIATE")
-                yield database
-                database.execute("COMMIT")
-        except sqlite3.Error as error:
-            raise FormatError(
-                f"the buffer {self._path} cannot be used ({error}); free some disk space or, "
-                "if it is damaged, delete it"
-            ) from None
+            claim, cells = Claim(label, role, float(score)), np.frombuffer(blob, "<i2", CELLS)
+            samples.append(
+                Sample(key, claim, model, cells, size + OVERHEAD, number <= totals.packed)
+            )
+        except (TypeError, ValueError):
+            raise sqlite3.DatabaseError("a sample cannot be read") from None
+    waiting = [name for (name,) in database.execute("SELECT name FROM packs ORDER BY rowid")]
+    return Contents(totals, samples, waiting)
 
 
-def _size(database: sqlite3.Connection) -> tuple[int, int]:
-    count, size = database.execute("SELECT count(*), total(length(image)) FROM samples").fetchone()
-    return count, int(size)
+def _replace(database: sqlite3.Connection, before: list[Sample], selection: Selection) -> None:
+    """Delete first, so that the file does not grow past its cap."""
+    numbers = dict(database.execute("SELECT key, number FROM samples"))
+    gone = [(numbers[sample.key],) for sample in set(before) - set(selection.samples)]
+    database.executemany("DELETE FROM samples WHERE number = ?", gone)
+    for sample in selection.unwritten():
+        claim, cells = sample.claim, sample.cells.astype("<i2").tobytes()
+        row = (sample.key, claim.label, claim.role, claim.score, sample.model, cells, sample.image)
+        database.execute("INSERT INTO samples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row)
 
 
-def _hash(image: bytes) -> bytes:
-    return hashlib.sha256(image).digest()
+def _images(database: sqlite3.Connection, first: int, last: int) -> list[bytes]:
+    """Leave out any that the disk has changed."""
+    query = "SELECT key, CAST(image AS BLOB) FROM samples WHERE number BETWEEN ? AND ?"
+    rows = database.execute(query, (first, last))
+    return [image for key, image in rows if hashlib.sha256(image).digest() == key]

@@ -1,42 +1,33 @@
-"""Who a device is: `device.json`, written once by `device init`."""
+"""Who a device is: its enrolment, which `device init` copies to `device.json`."""
 
-import secrets
 from pathlib import Path
 
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.files import OWNER_ONLY, read_file, write_atomically
 from edgecdl_runtime.formats.enrolment import Enrolment
-from edgecdl_runtime.records import Stored
 
-_FILE = "device.json"
+IDENTITY = "device.json"
 _MAX_ENROLMENT_BYTES = 2**16
 
 
-class Identity(Stored):
-    enrolment: Enrolment
-    installation: str  # new with every `device init`, so that a re-flashed device's packs differ
-
-    @classmethod
-    def create(cls, state: Path, enrolment_file: Path) -> "Identity":
-        data = read_file(enrolment_file, "a file from `edgecdl enroll`", _MAX_ENROLMENT_BYTES)
-        enrolment = Enrolment.from_json(data, f"the enrolment file {enrolment_file}")
-        if (state / _FILE).exists():
-            if (known := cls.read(state)).enrolment == enrolment:
-                return known
+def create_identity(state: Path, enrolment_file: Path) -> None:
+    data = read_file(enrolment_file, "a file from `edgecdl enroll`", _MAX_ENROLMENT_BYTES)
+    enrolment = Enrolment.from_json(data, f"the enrolment file {enrolment_file}")
+    if (state / IDENTITY).exists():
+        known = read_identity(state)
+        if (known.device, known.project_key) != (enrolment.device, enrolment.project_key):
             raise InputError(
-                f"{state} already belongs to the device {known.enrolment.device}; "
+                f"{state} already belongs to the device {known.device}, or to another project; "
                 "choose another folder with --state"
             )
-        state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        identity = cls(enrolment=enrolment, installation=secrets.token_hex(8))
-        write_atomically(state / _FILE, identity.to_json(), OWNER_ONLY)
-        return identity
+    state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_atomically(state / IDENTITY, enrolment.to_json(), OWNER_ONLY)
 
-    @classmethod
-    def read(cls, state: Path) -> "Identity":
-        if not (state / _FILE).is_file():
-            raise InputError(
-                f"{state} is not a device's state folder; run `edgecdl device init`, "
-                "or name the folder with --state"
-            )
-        return cls.from_json((state / _FILE).read_bytes(), state / _FILE)
+
+def read_identity(state: Path) -> Enrolment:
+    if not (state / IDENTITY).is_file():
+        raise InputError(
+            f"{state} is not a device's state folder; run `edgecdl device init`, "
+            "or name the folder with --state"
+        )
+    return Enrolment.from_json((state / IDENTITY).read_bytes(), state / IDENTITY)

@@ -2,161 +2,155 @@
 
 import os
 import threading
-from contextlib import suppress
-from dataclasses import dataclass
+import weakref
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from edgecdl_runtime.classifier import Classifier, Prediction
-from edgecdl_runtime.device.buffer import Buffer, Sample
-from edgecdl_runtime.device.identity import Identity
-from edgecdl_runtime.device.updates import Updates
-from edgecdl_runtime.drift import has_drifted
-from edgecdl_runtime.errors import FormatError, InputError
-from edgecdl_runtime.files import check_output, write_atomically
-from edgecdl_runtime.formats.bundle import BundleManifest
-from edgecdl_runtime.formats.pack import Pack, PackManifest
-from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.images import Color, Picture, encode, prepare
+from edgecdl_runtime.device import sync
+from edgecdl_runtime.device.background import Repeater
+from edgecdl_runtime.device.buffer import Buffer
+from edgecdl_runtime.device.identity import create_identity, read_identity
+from edgecdl_runtime.device.recorder import Recorder
+from edgecdl_runtime.device.running import Running
+from edgecdl_runtime.device.settings import Settings
+from edgecdl_runtime.device.sieve import Frame
+from edgecdl_runtime.device.status import Status, describe, inspect
+from edgecdl_runtime.device.updates import Loaded, Updates
+from edgecdl_runtime.errors import BackendError, FormatError, InputError, first_line
+from edgecdl_runtime.exchange import Exchange, absolute, bundle_path
+from edgecdl_runtime.files import check_output, read_file, sole_writer, write_atomically
+from edgecdl_runtime.formats.pack import Condition, Pack
+from edgecdl_runtime.images import Color, Picture, prepare
 from edgecdl_runtime.loading import BackendName
 
-_FRAMES_PER_COMMIT = 64
-_SECONDS_TO_COMMIT = 2.0
+PathLike = str | os.PathLike[str]
 
-
-@dataclass(frozen=True)
-class Status:
-    device: str
-    version: int | None
-    release: int | None
-    backend: str | None
-    backend_reason: str | None
-    frames: int
-    buffer_samples: int
-    buffer_bytes: int
-    drifted: bool
+_SECONDS_TO_SIFT = 0.25
+_SECONDS_TO_NOTICE = 0.5  # a new release
 
 
 class Device:
-    """An enrolled device. Threads may share one. Leaving a `with` block commits the last frames."""
+    """An enrolled device. Threads may share one, and processes may share its state folder."""
 
-    def __init__(self, state_dir: str | os.PathLike[str], backend: BackendName = "auto") -> None:
-        self.state = Path(state_dir)
-        self.identity = Identity.read(self.state)
-        self._updates = Updates(self.state, self.identity.enrolment.project_key, backend)
-        self._buffer = Buffer(self.state / "buffer.sqlite")
-        self._lock = threading.RLock()
-        self._classifier: Classifier | None = None
-        self._release: int | None = None
-        self._pending: list[tuple[Prediction, bytes]] = []
-        self._timer: threading.Timer | None = None
+    def __init__(self, state_dir: PathLike, backend: BackendName = "auto") -> None:
+        self.state = Path(state_dir).absolute()
+        self.enrolment = read_identity(Path(state_dir))
+        self.settings = Settings.read(self.state)
+        self._updates = Updates(self.state, self.enrolment.project_key, backend)
+        self._running = Running(self._updates)
+        self._buffer = Buffer(self.state, self.settings)
+        self._recorder = Recorder(self._buffer)
+        self._starting = threading.Lock()
+        self._stop: weakref.finalize[Any, Any] | None = None
 
     @classmethod
-    def init(
-        cls, state_dir: str | os.PathLike[str], enrolment_file: str | os.PathLike[str]
-    ) -> "Device":
-        Identity.create(Path(state_dir), Path(enrolment_file))
+    def init(cls, state_dir: PathLike, enrolment_file: PathLike) -> "Device":
+        create_identity(Path(state_dir), Path(enrolment_file))
         return cls(state_dir)
 
     def __enter__(self) -> "Device":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.flush()
+        self.close()
 
-    def install(self, bundle_file: str | os.PathLike[str]) -> BundleManifest:
-        bundle, classifier = self._updates.install(Path(bundle_file))
-        with self._lock:
-            self._switch(classifier, bundle.manifest.release)
-        return bundle.manifest
+    @property
+    def classifier(self) -> Classifier:
+        """The model that is running now."""
+        return self._running.get().classifier
 
     def predict(self, frame: Picture, color: Color = "rgb") -> Prediction:
         """Classify a frame as `Classifier.predict` does, and offer it to the buffer."""
-        with self._lock:
-            classifier = self._current()
-            if classifier is None:
-                raise InputError(
-                    f"no model is installed in {self.state}; run `edgecdl device install BUNDLE`"
-                )
-            pixels = prepare(frame, classifier.card.image_size, color)
-            prediction = classifier.interpret(*classifier.backend.run(pixels[None]))
-            self._pending = [*self._pending[1 - _FRAMES_PER_COMMIT :], (prediction, encode(pixels))]
-            if len(self._pending) >= _FRAMES_PER_COMMIT:
-                self.flush()
-            elif self._timer is None:
-                self._timer = threading.Timer(_SECONDS_TO_COMMIT, self._flush_if_possible)
-                self._timer.daemon = False  # so Python does not exit before it has run
-                self._timer.start()
-            return prediction
+        classifier = self.classifier
+        if self._stop is None:
+            self._start()
+        pixels = prepare(frame, classifier.card.image_size, color, self.settings.region)
+        prediction = classifier.interpret(*classifier.backend.run(pixels[None]))
+        self._recorder.offer(Frame(pixels, prediction, classifier))
+        return prediction
 
     def flush(self) -> None:
-        """Commit the frames classified so far to the buffer."""
-        with self._lock:
-            if self._timer:
-                self._timer.cancel()
-                self._timer = None
-            pending = self._pending
-            if not pending or self._classifier is None:
-                return
-            card = self._classifier.card
-            embeddings = np.stack([prediction.embedding for prediction, _ in pending])
-            labels = np.array([card.classes.index(prediction.label) for prediction, _ in pending])
-            self._buffer.add(
-                [Sample(prediction.label, image) for prediction, image in pending],
-                Gmm.fit(card.gmm.model, embeddings, labels, len(card.classes)),
-            )
-            self._pending = []
+        """Commit the frames classified so far. If that fails, `status` says why."""
+        self._recorder.commit()
 
-    def status(self) -> Status:
-        with self._lock:
+    def close(self) -> None:
+        """Commit, and stop the background threads. The end of the program does the same."""
+        with self._starting:
+            if self._stop:
+                self._stop()
+            self._stop = None
+
+    def status(self, *, thorough: bool = True) -> Status:
+        """Unless `thorough`, it reports the last commit, and does not search for damage."""
+        if thorough:
             self.flush()
-            classifier = self._current()
-        contents = self._buffer.contents()
-        seen, card = contents.statistics, classifier.card if classifier else None
-        return Status(
-            device=self.identity.enrolment.device,
-            version=card.version if card else None,
-            release=self._release,
-            backend=classifier.backend.name if classifier else None,
-            backend_reason=classifier.backend_reason if classifier else None,
-            frames=contents.frames,
-            buffer_samples=contents.samples,
-            buffer_bytes=contents.bytes,
-            drifted=bool(
-                card and seen and seen.model == card.gmm.model and has_drifted(seen, card)
-            ),
-        )
+        loaded = self._running.refresh() if thorough else self._running.loaded
+        contents, problems = inspect(self.state, self._buffer, thorough=thorough)
+        problems += filter(None, [self._recorder.problem, *self._running.problems])
+        return describe(self.enrolment.device, loaded, contents, problems)
 
-    def pack(self, output: str | os.PathLike[str]) -> Pack:
+    def install(self, bundle_file: PathLike) -> Loaded:
+        data = read_file(Path(bundle_file), "an .edgecdl bundle")
+        return self._running.switch(lambda: self._updates.install(data, str(bundle_file)))
+
+    def rollback(self) -> Loaded:
+        """Return to the model before. `sync` then waits for a release newer than this one."""
+        return self._running.switch(self._updates.roll_back)
+
+    def pack(self, output: PathLike) -> Pack:
         """Write the buffer to a pack. Its samples stay until new ones need the room."""
         check_output(Path(output))
         if Path(output).exists():
             raise InputError(f"{output} exists, and may hold samples not yet used; name a new file")
-        self.flush()
-        counter, samples, statistics = self._buffer.take()
-        manifest = PackManifest(
-            device=self.identity.enrolment.device,
-            installation=self.identity.installation,
-            counter=counter,
-            statistics=statistics,
-        )
-        pack = Pack(manifest, samples)
-        write_atomically(Path(output), pack.to_bytes(self.identity.enrolment))
-        self._buffer.mark_packed(samples)
+        pack = self._buffer.seal(self.enrolment.device, self._condition([]), by_hand=True)
+        write_atomically(Path(output), pack.to_bytes(self.enrolment))
         return pack
 
-    def _flush_if_possible(self) -> None:
-        """A timer has no caller to tell. Its frames stay pending, so the next `flush` raises."""
-        with suppress(FormatError):
-            self.flush()
+    def exchange(self, location: PathLike | None = None) -> Exchange:
+        chosen = location or self.settings.exchange or self.enrolment.exchange
+        return Exchange(absolute(str(chosen), Path.cwd()))
 
-    def _current(self) -> Classifier | None:
-        """Return the installed model, taking up a new release if there is one."""
-        if self._updates.release() != self._release and (bundle := self._updates.installed()):
-            self._switch(self._updates.open(bundle), bundle.manifest.release)
-        return self._classifier
+    def sync(self, exchange: PathLike | None = None) -> sync.Synced:
+        """Install the newest release on offer, and send packs. A refused bundle stops no pack."""
+        opened, installed, problems = self.exchange(exchange), None, []
+        with sole_writer(self.state, "sync.lock"):
+            try:
+                installed = self._update(opened)
+            except (FormatError, BackendError, OSError) as error:
+                problems.append(first_line(error))
+            sent = sync.upload(opened, self.enrolment, self._buffer, self._condition(problems))
+        return sync.Synced(installed, len(sent), sum(sent), problems)
 
-    def _switch(self, classifier: Classifier, release: int) -> None:
-        self.flush()  # pending embeddings belong to the old model
-        self._classifier, self._release = classifier, release
+    def _update(self, exchange: Exchange) -> int | None:
+        offer = sync.find_offer(exchange, self.enrolment)
+        if offer is None or not self._updates.needs(offer):
+            return None
+        data, origin = sync.download(exchange, offer), bundle_path(offer.release)
+        return self._running.switch(lambda: self._updates.install(data, origin)).release
+
+    def _condition(self, problems: list[str]) -> Condition:
+        status = self.status()
+        return Condition(
+            release=status.release,
+            rejected=self._updates.rejected(),
+            backend=self._buffer.contents().totals.backend or status.backend,
+            problems=[*problems, *status.problems],
+        )
+
+    def _start(self) -> None:
+        """The threads hold no reference to the device, so they end when it is dropped."""
+        with self._starting:
+            if self._stop is None:
+                self._recorder.resume()
+                threads = [
+                    Repeater(self._recorder.tick, _SECONDS_TO_SIFT),
+                    Repeater(self._running.refresh, _SECONDS_TO_NOTICE),
+                ]
+                self._stop = weakref.finalize(self, _finish, threads, self._recorder)
+
+
+def _finish(threads: list[Repeater], recorder: Recorder) -> None:
+    for thread in threads:
+        thread.stop()
+    recorder.commit()

@@ -1,24 +1,37 @@
 """Install a bundle: verify it, run its probes, and only then switch, in one rename."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from edgecdl_runtime.classifier import Classifier
-from edgecdl_runtime.errors import FormatError
+from edgecdl_runtime.errors import FormatError, InputError
 from edgecdl_runtime.files import (
     numbers_in,
-    read_file,
     remove_partial_files,
+    rename,
+    sha256,
     sole_writer,
     write_atomically,
 )
 from edgecdl_runtime.formats.bundle import SUFFIX, Bundle
+from edgecdl_runtime.formats.notices import Offer
 from edgecdl_runtime.loading import BackendName
 
 KEPT_RELEASES = 2  # the installed one, and the one before
+_REJECTED = ".rejected"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    release: int
+    classifier: Classifier
 
 
 class Updates:
-    """The bundles in `bundles/`, named by release. The highest is the installed one."""
+    """The bundles in `bundles/`, named by release. The highest is the installed one.
+
+    A rollback renames it to `N.rejected`.
+    """
 
     def __init__(self, state: Path, project_key: str, backend: BackendName) -> None:
         self._state = state
@@ -26,37 +39,75 @@ class Updates:
         self._project_key = project_key
         self._backend = backend
 
-    def release(self) -> int | None:
-        return max(self._releases(), default=None)
+    def releases(self) -> list[int]:
+        """Return the installed release, then the one before."""
+        return numbers_in(self._folder, SUFFIX)[::-1]
 
-    def installed(self) -> Bundle | None:
-        if (release := self.release()) is None:
-            return None
+    def rejected(self) -> int | None:
+        """Return the release that was rolled back from, unless it has been overtaken."""
+        highest = max(numbers_in(self._folder, _REJECTED), default=0)
+        return highest if highest > max(self.releases(), default=0) else None
+
+    def stamp(self) -> object:
+        """Return something that changes whenever a bundle is installed or rolled back."""
+        return sorted((path.name, path.stat().st_ino) for path in self._folder.glob(f"*{SUFFIX}"))
+
+    def needs(self, offer: Offer) -> bool:
+        """Whether the offer is newer than all that it has had, or mends a damaged bundle."""
+        installed = max(self.releases(), default=0)
+        if offer.release == installed:
+            return sha256(self._path(installed).read_bytes()) != offer.sha256
+        return offer.release > (self.rejected() or installed)
+
+    def read(self, release: int) -> Bundle:
         path = self._path(release)
         return Bundle.from_bytes(path.read_bytes(), str(path), self._project_key)
 
-    def open(self, bundle: Bundle) -> Classifier:
-        return Classifier(bundle, self._backend, cache=self._state / "engines")
+    def load(self, bundle: Bundle) -> Loaded:
+        """Build any engine, and run the probes."""
+        classifier = Classifier(bundle, self._backend, cache=self._state / "engines")
+        return Loaded(bundle.manifest.release, classifier)
 
-    def install(self, path: Path) -> tuple[Bundle, Classifier]:
-        data = read_file(path, f"a {SUFFIX} bundle")
-        bundle = Bundle.from_bytes(data, str(path), self._project_key)
+    def install(self, data: bytes, origin: str) -> Loaded:
+        bundle = Bundle.from_bytes(data, origin, self._project_key)
         release = bundle.manifest.release
         with sole_writer(self._state):
-            if release < (current := self.release() or 0):
+            if release < (installed := max(self.releases(), default=0)):
                 raise FormatError(
-                    f"{path} is release {release}, older than the installed {current}; to go "
-                    "back, run `edgecdl revert` on the host and export again"
+                    f"{origin} is release {release}, older than the installed {installed}; use "
+                    "`edgecdl device rollback`, or `edgecdl revert` on the host and export again"
                 )
-            classifier = self.open(bundle)  # builds any engine, and runs the probes
-            write_atomically(self._path(release), data)
+            if release == installed and self._differs(release, bundle):
+                raise FormatError(
+                    f"{origin} is release {release}, as the installed one is, but another model; "
+                    "export it again, to give it a new release"
+                )
+            loaded = self.load(bundle)
             remove_partial_files(self._folder)
-            for old in self._releases()[:-KEPT_RELEASES]:
+            write_atomically(self._path(release), data)
+            for old in self.releases()[KEPT_RELEASES:]:
                 self._path(old).unlink()
-        return bundle, classifier
+            for old in numbers_in(self._folder, _REJECTED):
+                if old <= release:
+                    self._path(old).with_suffix(_REJECTED).unlink()
+        return loaded
 
-    def _releases(self) -> list[int]:
-        return numbers_in(self._folder, SUFFIX)
+    def roll_back(self) -> Loaded:
+        with sole_writer(self._state):
+            if len(releases := self.releases()) < 2:
+                raise InputError(
+                    "there is no earlier model on this device; run `edgecdl revert` and "
+                    "`edgecdl publish` on the host"
+                )
+            loaded = self.load(self.read(releases[1]))
+            rename(self._path(releases[0]), self._path(releases[0]).with_suffix(_REJECTED))
+        return loaded
+
+    def _differs(self, release: int, bundle: Bundle) -> bool:
+        try:
+            return self.read(release).graph != bundle.graph
+        except FormatError:
+            return False  # it is damaged, so anything signed is better
 
     def _path(self, release: int) -> Path:
         return self._folder / f"{release}{SUFFIX}"

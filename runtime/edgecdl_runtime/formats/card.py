@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from edgecdl_runtime.drift import Scatter
 from edgecdl_runtime.gmm import Gmm
 from edgecdl_runtime.images import Pixels
 from edgecdl_runtime.records import Array, Record, Stored
@@ -35,6 +36,7 @@ class Card(Stored):
     precision: Precision
     target: Target
     gmm: Gmm
+    scatter: Scatter
     unknown_above: float  # the novelty past which an image is called unknown
     probes: Probes
 

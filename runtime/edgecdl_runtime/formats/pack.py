@@ -6,28 +6,49 @@ can read it; a stolen device cannot open even its own packs. Samples carry no pr
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated
 
 from nacl.exceptions import CryptoError
 from nacl.public import SealedBox
 from nacl.signing import SigningKey, VerifyKey
+from pydantic import Field
 
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.formats.archive import MANIFEST, read_archive, write_archive
 from edgecdl_runtime.formats.enrolment import DeviceName, Enrolment
-from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.records import Stored
+from edgecdl_runtime.records import Record, Stored
+from edgecdl_runtime.statistics import Statistics
 
 MAGIC = b"edgecdl pack\n"
+SUFFIX = ".pack"
+MAX_BYTES = 640 * 2**20  # the largest buffer, and its statistics
 _SAMPLES = "samples/"
+
+_Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Condition(Record):
+    """How the device was when it made the pack."""
+
+    release: _Count | None  # that it runs
+    rejected: _Count | None  # the release that it was rolled back from
+    backend: str | None
+    problems: list[str]
 
 
 class PackManifest(Stored):
     """A pack is identified by device, installation and counter, never by time."""
 
     device: DeviceName
-    installation: str
-    counter: int
-    statistics: Gmm | None  # of the frames that the device's current model has classified
+    installation: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
+    counter: _Count
+    condition: Condition
+    statistics: Statistics | None  # since the pack before
+
+
+def pack_name(manifest: PackManifest) -> str:
+    """Return the name that tells a pack from its device's others."""
+    return f"{manifest.installation}-{manifest.counter:08}"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,72 @@
+"""How a device is doing."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgecdl_runtime.device.buffer import LEFT_FREE, MAX_WAITING_PACKS, Buffer, Contents, Totals
+from edgecdl_runtime.device.settings import MIB
+from edgecdl_runtime.device.updates import Loaded
+from edgecdl_runtime.drift import drift
+from edgecdl_runtime.errors import EdgecdlError, first_line
+
+
+@dataclass(frozen=True)
+class Status:
+    device: str
+    version: int | None
+    release: int | None
+    backend: str | None
+    backend_reason: str | None
+    frames: int
+    buffer_samples: int
+    buffer_bytes: int
+    waiting_packs: int
+    drift: float  # of the latest distinct frames; above 1 is an alarm
+    drifted: bool  # now, or at any time since the last pack
+    problems: list[str]
+
+
+def describe(device: str, loaded: Loaded | None, contents: Contents, problems: list[str]) -> Status:
+    classifier, statistics = loaded.classifier if loaded else None, contents.totals.statistics
+    now = peak = 0.0
+    if classifier and statistics and statistics.model == classifier.card.gmm.model:
+        now = drift(statistics.recent, classifier.card.gmm, classifier.card.scatter)
+        peak = statistics.peak
+    return Status(
+        device=device,
+        version=classifier.card.version if classifier else None,
+        release=loaded.release if loaded else None,
+        backend=classifier.backend.name if classifier else None,
+        backend_reason=classifier.backend_reason if classifier else None,
+        frames=contents.totals.frames,
+        buffer_samples=len(contents.samples),
+        buffer_bytes=sum(sample.size for sample in contents.samples),
+        waiting_packs=len(contents.waiting),
+        drift=round(now, 3),
+        drifted=max(now, peak) > 1,
+        problems=list(dict.fromkeys(problems)),
+    )
+
+
+def inspect(state: Path, buffer: Buffer, *, thorough: bool) -> tuple[Contents, list[str]]:
+    """Return what the buffer holds, and what is wrong with it or with its disk."""
+    contents, problems = Contents(Totals(), [], []), []
+    try:
+        if thorough:
+            buffer.check()
+        contents = buffer.contents()
+    except (EdgecdlError, OSError) as error:
+        problems.append(first_line(error))
+    if (free := shutil.disk_usage(state).free) < LEFT_FREE:
+        problems.append(
+            f"the disk is full ({free // MIB} MiB are free), so no samples are stored; free some "
+            f"space in {state}"
+        )
+    if buffer.damaged.exists():
+        problems.append(
+            f"a damaged buffer was set aside; check the disk, and delete {buffer.damaged}"
+        )
+    if len(contents.waiting) >= MAX_WAITING_PACKS:
+        problems.append("the host acknowledges no packs; check that it runs `edgecdl cycle`")
+    return contents, problems

@@ -1,0 +1,74 @@
+"""A device's side of the exchange: bundles come down, and packs go up until they are received."""
+
+from dataclasses import dataclass
+
+from edgecdl_runtime.device.buffer import Buffer
+from edgecdl_runtime.errors import FormatError
+from edgecdl_runtime.exchange import INDEX, PACKS, Exchange, bundle_path, pack_path, receipt_path
+from edgecdl_runtime.files import MAX_FILE_BYTES, sha256
+from edgecdl_runtime.formats import notices, pack
+from edgecdl_runtime.formats.enrolment import Enrolment
+from edgecdl_runtime.formats.notices import Index, Offer, Receipt
+from edgecdl_runtime.formats.pack import Condition, pack_name
+
+
+@dataclass(frozen=True)
+class Synced:
+    installed: int | None  # the release, if there was a new one
+    packs: int  # sent, or sent again
+    samples: int
+    problems: list[str]
+
+
+def find_offer(exchange: Exchange, enrolment: Enrolment) -> Offer | None:
+    if (data := exchange.read(INDEX, notices.MAX_BYTES)) is None:
+        return None
+    index = Index.from_bytes(data, f"the exchange's {INDEX}", enrolment.project_key)
+    return index.newest_for(enrolment.device)
+
+
+def download(exchange: Exchange, offer: Offer) -> bytes:
+    data = exchange.read(path := bundle_path(offer.release), MAX_FILE_BYTES)
+    if data is None or sha256(data) != offer.sha256:
+        raise FormatError(
+            f"the exchange's {path} is missing, truncated or altered; if it is not still being "
+            "copied, run `edgecdl publish` on the host"
+        )
+    return data
+
+
+def upload(
+    exchange: Exchange, enrolment: Enrolment, buffer: Buffer, condition: Condition
+) -> list[int]:
+    """Send a new pack, and any that went astray. Return the number of samples in each."""
+    device = enrolment.device
+    paths = exchange.list(f"{PACKS}/{device}")  # before the receipt, which the host writes first
+    there = {path.rpartition("/")[2].removesuffix(pack.SUFFIX) for path in paths}
+    received = _received(exchange, enrolment)
+    buffer.acknowledge(received)
+    contents = buffer.contents()
+    if _is_rewound(contents.totals.installation, contents.totals.counter, there | received):
+        buffer.renew_installation()
+
+    def send(made: pack.Pack) -> int:
+        exchange.write(pack_path(device, pack_name(made.manifest)), made.to_bytes(enrolment))
+        return len(made.samples)
+
+    sent = [send(buffer.waiting_pack(name)) for name in contents.waiting if name not in there]
+    return [*sent, send(buffer.seal(device, condition, by_hand=False))]
+
+
+def _received(exchange: Exchange, enrolment: Enrolment) -> set[str]:
+    """A receipt that is not whole, and the host's own for this device, acknowledges nothing."""
+    try:
+        data = exchange.read(receipt_path(enrolment.device), notices.MAX_BYTES) or b""
+        receipt = Receipt.from_bytes(data, "the receipt", enrolment.project_key)
+    except FormatError:
+        return set()
+    return set(receipt.packs) if receipt.device == enrolment.device else set()
+
+
+def _is_rewound(installation: str, counter: int, names: set[str]) -> bool:
+    """Whether packs from its future exist, as when a device is re-flashed from a disk image."""
+    later = [name.removeprefix(f"{installation}-") for name in names]
+    return any(number.isdecimal() and int(number) > counter for number in later)

@@ -1,0 +1,38 @@
+"""One run of pictures from any source: a folder, an image, a video, a camera or a stream."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+from edgecdl_runtime.errors import ImageError, MissingExtraError
+from edgecdl_runtime.images import Picture
+from edgecdl_runtime.sources import VIDEO_SUFFIXES, find_images, is_video
+from edgecdl_runtime.urls import shown
+from edgecdl_runtime.video import is_live, live_frames, video_frames
+
+
+@dataclass(frozen=True)
+class Shot:
+    path: str  # with no password
+    frame: int | None  # from 0, in a video or a stream; a gap shows frames that were skipped
+    picture: Picture | ImageError
+
+
+def shots(source: str, stopping: threading.Event) -> Iterator[Shot]:
+    if is_live(source):
+        return (Shot(shown(source), *frame) for frame in live_frames(source, stopping))
+    files = find_images(Path(source), VIDEO_SUFFIXES)
+    found = (shot for file in files for shot in _of_file(file))
+    return takewhile(lambda _: not stopping.is_set(), found)
+
+
+def _of_file(file: Path) -> Iterator[Shot]:
+    if not is_video(file):
+        yield Shot(str(file), None, file)
+        return
+    try:
+        yield from (Shot(str(file), *frame) for frame in enumerate(video_frames(file)))
+    except (ImageError, MissingExtraError) as error:
+        yield Shot(str(file), None, ImageError(str(error)))

@@ -1,0 +1,105 @@
+"""Adapt from a device's buffer, and from as many frames drawn uniformly from the same stream."""
+
+import json
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from PIL import Image
+
+from edgecdl import Project, RefusedError
+from edgecdl_runtime.files import write_atomically
+from edgecdl_runtime.images import prepare
+from tools.benchmark.report import markdown_table
+from tools.benchmark.runner import Runner
+from tools.benchmark.setting import configure, open_setting, setting_options
+from tools.benchmark.suite import write_listing
+from tools.device.common import lingering, new_device
+
+_log = logging.getLogger("tools.selection")
+_SAMPLES = 500
+_SKEW = 0.95
+_RUNS = 20
+
+
+def record(runner: Runner, project: Project, domain: str, folder: Path, seed: int) -> str:
+    """Write `buffer.pack` and `uniform/`; return the class that fills most of the stream.
+
+    That class's images linger, in long runs. Between runs, the others pass for one frame each.
+    """
+    random, entries = np.random.default_rng(seed), runner.setting.suite.train(domain)
+    common, size = entries[seed].label, runner.setting.image_size
+    usual, rare = (
+        [prepare(entry.path, size) for entry in entries if (entry.label == common) == wanted]
+        for wanted in (True, False)
+    )
+    length = round(len(rare) * _SKEW / (1 - _SKEW) / _RUNS)
+    stream = [
+        frame
+        for run in range(_RUNS)
+        for frame in (*lingering(usual[run::_RUNS], length, random), *rare[run::_RUNS])
+    ]
+    bundle = project.export(folder / "model.edgecdl").path
+    with new_device(project, bundle, folder / "state", max_samples=_SAMPLES) as device:
+        for frame in stream:
+            device.predict(frame)
+        device.pack(folder / "buffer.pack")
+    (folder / "uniform").mkdir()
+    for index in random.choice(len(stream), _SAMPLES, replace=False):
+        Image.fromarray(stream[index]).save(folder / f"uniform/{index}.png")
+    return common
+
+
+def compare(runner: Runner, domain: str, folder: Path, seed: int) -> dict[str, list[float]]:
+    """Return, for each way, the balanced accuracy and the accuracy in the stream's class mix."""
+    shutil.rmtree(folder, ignore_errors=True)
+    runner.copy_source(folder, seed)
+    project, config = Project(folder / "project"), runner.setting.config
+    common = record(runner, project, domain, folder, seed)
+    listing = write_listing(runner.setting.suite.scored(domain), folder / "scored.csv")
+
+    def scores(data: str | None, *, gated: bool = True) -> list[float]:
+        configured = configure(project.folder, config.override(gate={"enabled": gated}))
+        configured.revert(1)
+        if data:
+            with suppress(RefusedError):
+                configured.adapt(folder / data, domain, device=runner.device, seed=seed)
+        found = configured.evaluate(listing, device=runner.device)
+        others = [share for name, share in found.per_class.items() if name != common]
+        in_mix = _SKEW * found.per_class[common] + (1 - _SKEW) * float(np.mean(others))
+        return [found.balanced_accuracy, in_mix]
+
+    return {
+        "before": scores(None),
+        "uniform": scores("uniform"),
+        "uniform, no gate": scores("uniform", gated=False),
+        "buffer": scores("buffer.pack"),
+    }
+
+
+@click.command()
+@setting_options
+@click.option("--seed", type=int, default=0)
+def main(seed: int, device: str | None, **options: Any) -> None:
+    """Learn the first of DOMAINS; make from each other a stream that is 95% one class."""
+    runner = Runner(open_setting(**options), options["out"], device)
+    saved = runner.folder / f"selection-{seed}.json"
+    results = json.loads(saved.read_bytes()) if saved.exists() else {}
+    for domain in options["domains"][1:]:
+        if domain not in results:
+            results[domain] = compare(runner, domain, runner.folder / "selection", seed)
+            _log.info("%s: %s", domain, results[domain])
+            write_atomically(saved, json.dumps(results, indent=1).encode())
+    rows = [
+        [name, *(f"{100 * even:.1f} / {100 * mixed:.1f}" for even, mixed in found.values())]
+        for name, found in results.items()
+    ]
+    click.echo(markdown_table(["balanced / in its mix", *next(iter(results.values()))], rows))
+
+
+if __name__ == "__main__":
+    main()
