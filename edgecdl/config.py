@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tomlkit.exceptions import TOMLKitError
 
 from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.formats.card import Precision, Target
 
 
 class Section(BaseModel):
@@ -93,6 +94,21 @@ class Memory(Section):
     versions: int = Field(10, ge=1, description="newest versions that keep their weights")
 
 
+class Cycle(Section):
+    min_images: int = Field(64, ge=1, description="fewest distinct images that are worth a round")
+    max_images: int = Field(2000, ge=1, description="most in a round")
+    device_share: float = Field(2.0, ge=1, description="most from a device, times the median's")
+    inbox_images: int = Field(50_000, ge=1, description="most samples kept, over all devices")
+    refusals: int = Field(2, ge=1, description="in a row, after which labelling is suggested")
+
+
+class Publish(Section):
+    precision: Precision = Field("fp32", description="fp32, fp16 or int8")
+    target: Literal["auto", Target] = Field("auto", description="cpu, tensorrt; auto as in export")
+    first: list[str] = Field([], description="devices that try a cycle's release before the rest")
+    bundles: int = Field(3, ge=1, description="newest that are kept, beside any still in use")
+
+
 class Config(Section):
     exchange: str = Field("exchange", description="folder or URL where bundles and packs are left")
     training: Training = Training()
@@ -104,6 +120,8 @@ class Config(Section):
     ldaucid_plus: LdaucidPlus = LdaucidPlus()
     gate: Gate = Gate()
     memory: Memory = Memory()
+    cycle: Cycle = Cycle()
+    publish: Publish = Publish()
 
     @classmethod
     def read(cls, path: Path) -> "Config":

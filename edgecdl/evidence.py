@@ -26,12 +26,14 @@ class Before:
 
     labels: Tensor
     sure: Tensor  # which it separates more clearly than it does half of the labelled images
+    weights: Tensor  # how much of the field's stream each image stands for
 
     @classmethod
-    def of(cls, state: State, stream: Images) -> "Before":
+    def of(cls, state: State, stream: Images, weights: Tensor) -> "Before":
         logits = logits_of(state.model, stream)
         usual = _margins(logits_of(state.model, _labelled(state).images))
-        return cls(logits.argmax(1), _margins(logits) > (usual.median() if len(usual) else np.inf))
+        sure = _margins(logits) > (usual.median() if len(usual) else np.inf)
+        return cls(logits.argmax(1), sure, weights)
 
 
 def count_different(images: Images, enough: int) -> int:
@@ -77,7 +79,7 @@ def on_stream(
 ) -> StreamEvidence:
     after, classes = classify(state.model, stream), len(state.model.head.classes)
     held, changed = stream.among(state.domains[name].held_back), after != before.labels
-    spread = breadth(after, classes)
+    spread = breadth(after, classes, before.weights)
     asked = changed.nonzero()[: _WITNESSED if spread < config.min_breadth else 0, 0]
     votes = _nearest_class(witness, _labelled(state), stream[asked])
     return StreamEvidence(
@@ -85,7 +87,7 @@ def on_stream(
         breadth=spread,
         held_back=int(held.sum()),
         held_back_breadth=(breadth(before.labels[held], classes), breadth(after[held], classes)),
-        overturned=float((changed & before.sure).double().mean()),
+        overturned=float(((changed & before.sure) * before.weights).double().mean()),
         witness=(int((votes == after[asked]).sum()), int((votes == before.labels[asked]).sum())),
     )
 

@@ -36,12 +36,15 @@ class Export:
     parity: Parity
 
 
+def target_for(precision: Precision, asked: Target | None) -> Target:
+    return asked or ("tensorrt" if precision == "fp16" else "cpu")
+
+
 def choose_target(path: Path, precision: Precision, target: Target | None) -> Target:
     """Return the target, having refused what cannot be exported before any work is done."""
     if path.suffix not in _SUFFIXES:
         raise InputError(f"{path} names no known format; end it in one of {', '.join(_SUFFIXES)}")
-    for_gpu = path.suffix == ENGINE_SUFFIX or precision == "fp16"
-    target = target or ("tensorrt" if for_gpu else "cpu")
+    target = target_for(precision, target or ("tensorrt" if path.suffix == ENGINE_SUFFIX else None))
     for value, known in ((precision, get_args(Precision)), (target, get_args(Target))):
         if value not in known:
             raise InputError(f"cannot export for {value!r}; choose from {', '.join(known)}")

@@ -1,13 +1,16 @@
 """The record of each round: how it ran, and the version or the refusal that it ended in."""
 
+from datetime import datetime, timezone
 from typing import Any, Literal
 
 from edgecdl_runtime.errors import EdgecdlError
 from edgecdl_runtime.records import Key, Record, Stored
 
+Kind = Literal["learn", "adapt", "verify"]  # the last only adds guard images
+
 
 class Round(Record):
-    kind: Literal["learn", "adapt"]
+    kind: Kind
     domain: str
     method: str
     images: int  # trained on
@@ -19,6 +22,7 @@ class Round(Record):
     seconds: float
     finished: str  # UTC, ISO 8601
     config: dict[str, Any]
+    batch: str | None  # names the inbox's samples that a cycle gave it
 
 
 class Contents(Record):
@@ -47,9 +51,14 @@ class Version(Stored):
 
 class Refusal(Stored):
     parent: int | None  # the version that stayed current
+    after: int  # the highest version at the time
     round: Round
     guard_accuracy: dict[str, float | None]  # the candidate's; empty if none was trained
     reasons: list[str]
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 class RefusedError(EdgecdlError):

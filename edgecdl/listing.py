@@ -46,7 +46,7 @@ def new_classes(labels: Iterable[str], known: Sequence[str]) -> list[str]:
     return new
 
 
-def _class_name(text: str, where: str) -> str:
+def class_name(text: str, where: str) -> str:
     name = unicodedata.normalize("NFC", text.strip())  # macOS stores accents decomposed
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
         raise InputError(
@@ -71,7 +71,7 @@ def _read_folders(root: Path, known: Sequence[str]) -> list[Entry]:
             f"name one of them, such as {splits[0]}"
         )
     return [
-        Entry(file, _class_name(folder.name, str(root)))
+        Entry(file, class_name(folder.name, str(root)))
         for folder in folders
         for file in _class_images(folder, known)
     ]
@@ -110,7 +110,7 @@ def _read_csv(path: Path) -> list[Entry]:
         file = path.parent / values[path_column].replace("\\", "/")
         if not file.is_file():
             raise InputError(f"{where}: {file} does not exist; paths start at the CSV's folder")
-        entries.append(Entry(file, _class_name(values["label"], where), values.get("group", "")))
+        entries.append(Entry(file, class_name(values["label"], where), values.get("group", "")))
     if not entries:
         raise InputError(f"{path} lists no images; add a row for each under the header")
     return entries

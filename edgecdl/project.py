@@ -2,32 +2,38 @@
 
 import os
 import tempfile
+import threading
 import time
-from collections.abc import Sequence
-from datetime import datetime, timezone
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from edgecdl import exports, methods, rounds
 from edgecdl.backbone import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, fetch
 from edgecdl.config import Config
 from edgecdl.evaluation import Evaluation, score
-from edgecdl.history import Refusal, RefusedError, Round, Version
+from edgecdl.history import Kind, Refusal, RefusedError, Round, Version, now
+from edgecdl.inbox import Inbox
 from edgecdl.inputs import read_entries, read_labelled, read_unlabelled
 from edgecdl.methods.training import choose_device, classify
+from edgecdl.pooling import class_mix
 from edgecdl.registry import Registry
+from edgecdl.releases import Releases
 from edgecdl.state import State
 from edgecdl.versions import Versions
-from edgecdl_runtime.device.updates import KEPT_RELEASES
 from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.exchange import Exchange, absolute
 from edgecdl_runtime.files import check_output, sole_writer, write_atomically
 from edgecdl_runtime.formats import bundle
-from edgecdl_runtime.formats.bundle import Bundle, BundleManifest
 from edgecdl_runtime.formats.card import ENGINE_SUFFIX, Precision, Target
+from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.urls import is_url
 
 PathLike = str | os.PathLike[str]
 
 _CONFIG_FILE = "edgecdl.toml"
 _STORE = "store"
+_FIELD = "field"  # the domain of a device that is enrolled without one
 
 
 class Project:
@@ -41,9 +47,12 @@ class Project:
                 "folder with --project"
             )
         self.config = Config.read(self.folder / _CONFIG_FILE)
-        self._store = self.folder / _STORE
-        self.versions = Versions(self._store)
-        self.registry = Registry(self._store)
+        self.store = self.folder / _STORE
+        self.versions = Versions(self.store)
+        self.registry = Registry(self.store)
+        self.releases = Releases(self.store)
+        self.inbox = Inbox(self.store)
+        self._writer: int | None = None  # the thread that holds the lock
 
     @classmethod
     def init(
@@ -61,7 +70,7 @@ class Project:
         configured = (folder / _CONFIG_FILE).exists()  # as in a clone, since git ignores the store
         if configured and exchange:
             raise InputError(f"{folder / _CONFIG_FILE} exists already; set the exchange in it")
-        config = Config(exchange=_absolute(exchange, Path.cwd())) if exchange else Config()
+        config = Config(exchange=absolute(exchange, Path.cwd())) if exchange else Config()
         spec, pretrained = fetch(backbone, image_size, Path(weights) if weights else None)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".init-", dir=folder) as scratch:
@@ -89,20 +98,17 @@ class Project:
 
         Return the new current version, or raise `RefusedError` if the gate refuses it.
         """
-        config = self.config.override(learn={"method": method, "epochs": epochs})
-        rounds.find_method(methods.LEARN, config.learn.method)
-        request = rounds.Request("learn", _domain_name(domain), config, seed)
-        target = choose_device(device)
-        with sole_writer(self._store):
+        request = self.request("learn", domain, method, epochs, device, seed)
+        with self.writing():
             state = self.versions.load(self.versions.current())
             head = state.model.head
-            given = read_labelled(Path(data), head.classes, self._image_size, self._store)
+            given = read_labelled(Path(data), head.classes, self.image_size, self.store)
             new_classes = given.classes[len(head.classes) :]
             head.add_classes(new_classes)
-            state.model.to(target)
+            state.model.to(request.device)
             pretrained = self.versions.pretrained()
             outcome = rounds.learn(state, request, given.data, given.groups, pretrained)
-            return self._conclude(state, request, outcome, given.unreadable, new_classes)
+            return self.conclude(state, request, outcome, given.unreadable, new_classes)
 
     def adapt(
         self,
@@ -115,27 +121,23 @@ class Project:
         seed: int = 0,
     ) -> Version:
         """Run an unlabelled round on folders, images, videos or packs. It ends as `learn` does."""
-        config = self.config.override(adapt={"method": method, "epochs": epochs})
-        rounds.find_method(methods.ADAPT, config.adapt.method)
-        request = rounds.Request("adapt", _domain_name(domain), config, seed)
-        target = choose_device(device)
+        request = self.request("adapt", domain, method, epochs, device, seed)
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
-        with sole_writer(self._store):
-            state = self.versions.load(self._existing(None))
-            stream = read_unlabelled(paths, self.registry, self._image_size, self._store)
-            state.model.to(target)
-            outcome = rounds.adapt(state, request, stream.images, self.versions.pretrained())
-            return self._conclude(state, request, outcome, stream.unreadable, [])
+        with self.writing():
+            state = self.versions.load(self.existing())
+            stream = read_unlabelled(paths, self.registry, self.image_size, self.store)
+            state.model.to(request.device)
+            mix = class_mix(stream.statistics, self.gmms(state), len(stream.images))
+            outcome = rounds.adapt(state, request, stream.images, self.versions.pretrained(), mix)
+            return self.conclude(state, request, outcome, stream.unreadable)
 
     def evaluate(
         self, data: PathLike, *, version: int | None = None, device: str | None = None
     ) -> Evaluation:
         """Score a version, by default the current one, on class folders or a CSV file."""
-        model = self.versions.load(self._existing(version)).model.to(choose_device(device))
+        model = self.versions.load(self.existing(version)).model.to(choose_device(device))
         classes = model.head.classes
-        images, entries, unreadable = read_entries(
-            Path(data), classes, self._image_size, self._store
-        )
+        images, entries, unreadable = read_entries(Path(data), classes, self.image_size, self.store)
         predicted = [classes[label] for label in classify(model, images).tolist()]
         return score(classes, [entry.label for entry in entries], predicted, unreadable)
 
@@ -154,18 +156,15 @@ class Project:
         path, release, extra = Path(output), None, None
         target = exports.choose_target(path, precision, target)
         check_output(path)
-        number = self._existing(None)
+        number = self.existing()
         if check_with:
-            extra = read_unlabelled(
-                [Path(check_with)], self.registry, self._image_size, None
-            ).images
+            extra = read_unlabelled([Path(check_with)], self.registry, self.image_size, None).images
         state = self.versions.load(number)
         if path.suffix == bundle.SUFFIX:
-            with sole_writer(self._store):
+            with self.writing():
                 built = exports.build_version(state, number, precision, target, extra)
-                release = self.registry.new_release(number, built.card.gmm.model)
-                signed = Bundle(BundleManifest(release=release, card=built.card), built.graph)
-                write_atomically(path, signed.to_bytes(self.registry.signing_key()))
+                release, signed = self.releases.sign(built, self.registry.signing_key())
+                write_atomically(path, signed)
         else:
             built = exports.build_version(state, number, precision, target, extra)
             if path.suffix == ENGINE_SUFFIX:
@@ -181,22 +180,77 @@ class Project:
 
     def revert(self, version: int) -> Version:
         """Make an earlier or later version current. None is deleted."""
-        with sole_writer(self._store):
+        with self.writing():
             self.versions.load(version)  # only a whole version may become current
             self.versions.make_current(version)
         return self.versions.record(version)
 
     def enroll(self, name: str, output: PathLike, *, domain: str | None = None) -> None:
         """Admit a device, and write the secret file that `device init` takes."""
-        exchange = _absolute(self.config.exchange, self.folder)
-        with sole_writer(self._store):
-            self.registry.enroll(name, _domain_name(domain or name), exchange, Path(output))
+        with self.writing():
+            self.registry.enroll(
+                name, _domain_name(domain or _FIELD), self._location(), Path(output)
+            )
+
+    def revoke(self, name: str) -> int:
+        """Shut a device out, and withdraw its samples. Return how many were waiting."""
+        with self.writing():
+            if name not in self.registry.members():
+                raise InputError(f"there is no device {name!r}; `edgecdl fleet` lists them")
+            waiting = self.inbox.withdraw(name)  # first: once it is revoked, none may remain
+            self.registry.revoke(name)
+            return waiting
+
+    # What follows serves the fleet, labelling and the report.
 
     @property
-    def _image_size(self) -> int:
+    def image_size(self) -> int:
         return self.versions.backbone.image_size
 
-    def _existing(self, version: int | None) -> int:
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the project's lock. The thread that has it may ask again."""
+        if self._writer == threading.get_ident():
+            yield
+            return
+        with sole_writer(self.store):
+            self._writer = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._writer = None
+
+    def exchange(self) -> Exchange:
+        return Exchange(self._location())
+
+    def gmms(self, state: State) -> list[Gmm]:
+        """Return the current `state`'s GMM as each of its releases has it, rounding included."""
+        gmm, current = state.known()[0], self.versions.current()
+        released = self.releases.records.items().values()
+        updates = {found.model: found.means for found in released if found.version == current}
+        return [gmm.model_copy(update={"model": k, "means": v}) for k, v in updates.items()] or [
+            gmm
+        ]
+
+    def request(
+        self,
+        kind: Kind,
+        domain: str,
+        method: str | None = None,
+        epochs: int | None = None,
+        device: str | None = None,
+        seed: int = 0,
+    ) -> rounds.Request:
+        """Check a round's options, before any work is done."""
+        changes = {} if kind == "verify" else {kind: {"method": method, "epochs": epochs}}
+        config = self.config.override(**changes)
+        if kind == "learn":
+            rounds.find_method(methods.LEARN, config.learn.method)
+        elif kind == "adapt":
+            rounds.find_method(methods.ADAPT, config.adapt.method)
+        return rounds.Request(kind, _domain_name(domain), config, seed, choose_device(device))
+
+    def existing(self, version: int | None = None) -> int:
         number = self.versions.current() if version is None else version
         if number is None:
             raise InputError(
@@ -205,31 +259,34 @@ class Project:
             )
         return number
 
-    def _conclude(
+    def conclude(
         self,
         state: State,
         request: rounds.Request,
         outcome: rounds.Outcome,
-        unreadable: int,
-        new_classes: list[str],
+        unreadable: int = 0,
+        new_classes: Sequence[str] = (),
     ) -> Version:
+        """Record a round: as the current version, or as a refusal, which is then raised."""
         record = Round(
             kind=request.kind,
             domain=request.domain,
-            method=getattr(request.config, request.kind).method,
+            method=request.method,
             images=outcome.trained,
             held_out=outcome.held_out,
             unreadable=unreadable,
-            new_classes=new_classes,
+            new_classes=list(new_classes),
             seed=request.seed,
             device=str(state.model.device),
             seconds=round(time.monotonic() - request.started, 1),
-            finished=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            finished=now(),
             config=request.config.model_dump(exclude={"exchange"}),
+            batch=request.batch,
         )
         if outcome.reasons:
             refusal = Refusal(
                 parent=self.versions.current(),
+                after=max(self.versions.numbers(), default=0),
                 round=record,
                 guard_accuracy=outcome.guard_accuracy,
                 reasons=outcome.reasons,
@@ -237,16 +294,19 @@ class Project:
             self.versions.note_refusal(refusal)
             raise RefusedError(refusal)
         version = self.versions.commit(state, record, outcome.guard_accuracy)
-        released = self.registry.released_versions(KEPT_RELEASES)
+        released = self.releases.versions_in_use(self.inbox.running())
         self.versions.prune(request.config.memory.versions, {version.parent, *released})
         return version
+
+    def _location(self) -> str:
+        """A folder is made if it is missing, but not its parent, which may be a disk's mount."""
+        location = absolute(self.config.exchange, self.folder)
+        if not is_url(location) and Path(location).parent.is_dir():
+            Path(location).mkdir(exist_ok=True)
+        return location
 
 
 def _domain_name(name: str) -> str:
     if not name.strip() or not name.isprintable():
         raise InputError(f"the domain name {name!r} is empty or has control characters; change it")
     return name.strip()
-
-
-def _absolute(exchange: str, base: Path) -> str:
-    return exchange if "://" in exchange else str((base / exchange).resolve())

@@ -1,4 +1,4 @@
-"""Whom a project trusts and what it has signed: its key, its devices and its releases."""
+"""Whom a project trusts: its own key, and its devices."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from nacl.signing import SigningKey
 
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import OWNER_ONLY, check_output, numbers_in, write_atomically
+from edgecdl_runtime.files import OWNER_ONLY, check_output, write_atomically
 from edgecdl_runtime.formats.archive import public_key
 from edgecdl_runtime.formats.enrolment import DEVICE_NAME, Enrolment
 from edgecdl_runtime.formats.pack import Pack
@@ -19,14 +19,10 @@ class _ProjectKey(Stored):
     secret_key: Key
 
 
-class _Member(Stored):
+class Member(Stored):
     public_key: Key
     domain: str
-
-
-class _Release(Stored):
-    version: int
-    model: str
+    revoked: bool = False
 
 
 class Registry:
@@ -40,8 +36,7 @@ class Registry:
         write_atomically(self._store / _KEY_FILE, record.to_json(), OWNER_ONLY)
 
     def signing_key(self) -> SigningKey:
-        path = self._store / _KEY_FILE
-        return SigningKey(bytes.fromhex(_ProjectKey.from_json(path.read_bytes(), path).secret_key))
+        return SigningKey(bytes.fromhex(_ProjectKey.read(self._store / _KEY_FILE).secret_key))
 
     def enroll(self, name: str, domain: str, exchange: str, output: Path) -> None:
         """Write a new device's enrolment file. The project keeps only the public key."""
@@ -50,8 +45,12 @@ class Registry:
                 f"the device name {name!r} is not allowed; use up to 64 ASCII letters, digits, "
                 "'.', '_' and '-', starting with a letter or digit"
             )
-        if self._member(name).exists():
-            raise InputError(f"{name} is already enrolled; use its enrolment file, or another name")
+        for path in self._paths():  # a USB stick takes Cam and cam for one folder
+            if path.stem.lower() == name.lower() and not Member.read(path).revoked:
+                raise InputError(
+                    f"{path.stem} is already enrolled; use its enrolment file or another name, or "
+                    "`edgecdl revoke` it first"
+                )
         check_output(output)
         if output.exists():
             raise InputError(f"{output} exists, and may hold a device's key; name a new file")
@@ -63,30 +62,28 @@ class Registry:
             exchange=exchange,
         )
         write_atomically(output, enrolment.to_json(), OWNER_ONLY)
-        member = _Member(public_key=public_key(key), domain=domain)
+        member = Member(public_key=public_key(key), domain=domain)
         write_atomically(self._member(name), member.to_json())
+
+    def members(self) -> dict[str, Member]:
+        return {path.stem: Member.read(path) for path in self._paths()}
+
+    def admitted(self) -> dict[str, Member]:
+        return {name: member for name, member in self.members().items() if not member.revoked}
+
+    def revoke(self, name: str) -> None:
+        member = Member.read(self._member(name))
+        write_atomically(self._member(name), member.model_copy(update={"revoked": True}).to_json())
 
     def open_pack(self, data: bytes, origin: str) -> Pack:
         return Pack.from_bytes(data, origin, self.signing_key(), self._device_key)
 
-    def new_release(self, version: int, model: str) -> int:
-        """Record the next release before it is signed, so that no number is ever used twice."""
-        folder = self._store / "releases"
-        number = max(numbers_in(folder, ".json"), default=0) + 1
-        write_atomically(
-            folder / f"{number}.json", _Release(version=version, model=model).to_json()
-        )
-        return number
-
-    def released_versions(self, latest: int) -> set[int]:
-        """Return the versions in the `latest` releases, which devices may be running."""
-        folder = self._store / "releases"
-        paths = [folder / f"{number}.json" for number in numbers_in(folder, ".json")[-latest:]]
-        return {_Release.from_json(path.read_bytes(), path).version for path in paths}
-
     def _device_key(self, name: str) -> str | None:
-        path = self._member(name)
-        return _Member.from_json(path.read_bytes(), path).public_key if path.exists() else None
+        member = Member.read(path) if (path := self._member(name)).exists() else None
+        return member.public_key if member and not member.revoked else None
+
+    def _paths(self) -> list[Path]:
+        return sorted((self._store / "devices").glob("[!.]*.json"))
 
     def _member(self, name: str) -> Path:
         return self._store / "devices" / f"{name}.json"

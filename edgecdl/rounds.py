@@ -1,10 +1,9 @@
 """One round, in memory: hold images out, run a method, ask the gate, consolidate. No I/O."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +14,10 @@ from edgecdl.config import Config
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.guard import NO_GROUP, split_guard, split_stream
 from edgecdl.data.sets import Images, Labelled
+from edgecdl.history import Kind
+from edgecdl.methods import ranks
 from edgecdl.methods.jobs import AdaptJob, LearnJob
+from edgecdl.methods.training import classify
 from edgecdl.model import Witness
 from edgecdl.state import State
 from edgecdl_runtime.errors import InputError
@@ -25,11 +27,19 @@ _Job = TypeVar("_Job")
 
 @dataclass(frozen=True)
 class Request:
-    kind: Literal["learn", "adapt"]
+    kind: Kind
     domain: str
     config: Config
     seed: int
+    device: torch.device
+    batch: str | None = None
     started: float = field(default_factory=time.monotonic)
+
+    @property
+    def method(self) -> str:
+        return {"learn": self.config.learn.method, "adapt": self.config.adapt.method}.get(
+            self.kind, "none"
+        )
 
 
 @dataclass(frozen=True)
@@ -59,10 +69,8 @@ def learn(
     _check_new_classes(state, train)
     evidence.note_best(state, config.gate.enabled)
     replay, trusted = state.replay(), state.trusted()
-    with _seeded(request.seed, state.model.device):
-        method(
-            LearnJob(state.model, name, train, replay, trusted, pretrained, state.experts, config)
-        )
+    job = LearnJob(state.model, name, train, replay, trusted, pretrained, state.experts, config)
+    ranks.run(method, job, request.seed)
     guards = evidence.on_guard(state)
     reasons = gate.judge_guard(guards, config.gate.learn_risk) if config.gate.enabled else []
     if not reasons:
@@ -70,17 +78,22 @@ def learn(
     return Outcome(len(train), len(data) - len(train), _accuracy(state, guards), reasons)
 
 
-def adapt(state: State, request: Request, images: Images, pretrained: Weights) -> Outcome:
-    """Update `state` with unlabelled images of a domain."""
+def adapt(
+    state: State, request: Request, images: Images, pretrained: Weights, mix: Tensor | None = None
+) -> Outcome:
+    """Update `state` with unlabelled images of a domain.
+
+    A buffer evens the classes out, so `mix` (C,) says how often each was predicted in the field.
+    """
     name, config, model = request.domain, request.config, state.model
     method = find_method(methods.ADAPT, config.adapt.method)
     stream = images[_some(~Lookalikes(images).of(state.guard().images))]
-    before = None
+    before, weights = None, _weights(state, stream, mix)
     if config.gate.enabled:
         different = evidence.count_different(stream, config.gate.min_images)
         if reasons := gate.judge_size(different, config.gate):
             return Outcome(0, 0, {}, reasons)
-        before = evidence.Before.of(state, stream)
+        before = evidence.Before.of(state, stream, weights)
     split = split_stream(stream, state.trained_on(stream), config.memory)
     train = stream[split.train]
     state.domains[name] = replace(state.domain(name), held_back=stream[split.held])
@@ -88,8 +101,9 @@ def adapt(state: State, request: Request, images: Images, pretrained: Weights) -
     evidence.note_best(state, config.gate.enabled)
     witness = Witness(model.spec, pretrained).to(model.device)
     replay, trusted = state.replay(), state.trusted()
-    with _seeded(request.seed, state.model.device):
-        method(AdaptJob(model, train, witness, replay, trusted, state.known()[0], config))
+    gmm, _ = state.known()
+    job = AdaptJob(model, train, weights[split.train], witness, replay, trusted, gmm, config)
+    ranks.run(method, job, request.seed)
     guards, reasons = evidence.on_guard(state), []
     if before is not None:
         found = evidence.on_stream(state, name, stream, before, witness, config.gate)
@@ -98,6 +112,25 @@ def adapt(state: State, request: Request, images: Images, pretrained: Weights) -
     if not reasons:
         memory.consolidate(state, name, train, None, config.memory)
     return Outcome(len(train), len(images) - len(train), _accuracy(state, guards), reasons)
+
+
+def verify(state: State, request: Request, data: Labelled) -> Outcome:
+    """Add labelled images, which no round has trained on, to a domain's guard set."""
+    memory.take_labels(state, data)
+    domain = state.domain(request.domain)
+    new = data[~data.images.among(state.guard().images)]
+    state.domains[request.domain] = replace(domain, guard=Labelled.join([domain.guard, new]))
+    evidence.note_best(state, gated=True)
+    return Outcome(0, len(new), _accuracy(state, evidence.on_guard(state)), [])
+
+
+def _weights(state: State, stream: Images, mix: Tensor | None) -> Tensor:
+    """Return how much of the field's stream each image stands for; 1 on average."""
+    if mix is None:
+        return torch.ones(len(stream))
+    labels = classify(state.model, stream)
+    weights = (mix[labels].float() + 1) / labels.bincount()[labels]
+    return weights / weights.mean()
 
 
 def _extend_guard(state: State, request: Request, data: Labelled, groups: Tensor) -> Labelled:
@@ -137,14 +170,3 @@ def _some(free: Tensor) -> Tensor:
             "every image is held out with the guard set; supply them together with others"
         )
     return free
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the generators that a method uses; the caller's are put back."""
-    gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            torch.cuda.default_generators[gpu].manual_seed(seed)
-        yield

@@ -1,7 +1,8 @@
 """The store of immutable versions, and the pointer to the current one.
 
 A commit writes objects, then the version's record, then the pointer, each whole or not at all.
-So whenever it is killed, the pointer names a version that is complete. Readers need no lock.
+A version exists once the pointer has reached it, so a killed commit leaves none. Readers need no
+lock.
 """
 
 from collections.abc import Collection
@@ -19,9 +20,9 @@ from edgecdl.objects import Objects
 from edgecdl.state import Domain, State
 from edgecdl_runtime.drift import Scatter
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import numbers_in, remove_partial_files, write_atomically
+from edgecdl_runtime.files import remove_partial_files, write_atomically
 from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.records import Key, Stored
+from edgecdl_runtime.records import Key, Series, Stored
 
 _VECTOR = "task_vector."
 
@@ -32,28 +33,30 @@ class _Origin(Stored):
 
 
 class _Pointer(Stored):
-    current: int
+    current: int | None = None
+    highest: int = 0
 
 
 class Versions:
     def __init__(self, store: Path) -> None:
-        self._records = store / "versions"
-        self._refusals = store / "refusals"
+        self._records = Series(store / "versions", Version)
+        self._refusals = Series(store / "refusals", Refusal)
         self._pointer = store / "current.json"
         self._objects = Objects(store / "objects")
         origin = store / "origin.json"
-        if not origin.is_file():
+        if not (origin.is_file() and self._pointer.is_file()):
             raise InputError(
                 f"{store} is missing or incomplete; restore it from a backup, or remove it and "
                 "start afresh with `edgecdl init`"
             )
-        self._origin = _Origin.from_json(origin.read_bytes(), origin)
+        self._origin = _Origin.read(origin)
 
     @staticmethod
     def create(store: Path, backbone: Backbone, weights: Weights) -> None:
         pretrained = Objects(store / "objects").put_tensors(weights)
         origin = _Origin(backbone=backbone, pretrained=pretrained)
         write_atomically(store / "origin.json", origin.to_json())
+        write_atomically(store / "current.json", _Pointer().to_json())
 
     @property
     def backbone(self) -> Backbone:
@@ -63,26 +66,30 @@ class Versions:
         return self._objects.get_tensors(self._origin.pretrained)
 
     def numbers(self) -> list[int]:
-        return numbers_in(self._records, ".json")
+        highest = _Pointer.read(self._pointer).highest
+        return [number for number in self._records.numbers() if number <= highest]
 
     def current(self) -> int | None:
-        if not self._pointer.exists():
-            return None
-        return _Pointer.from_json(self._pointer.read_bytes(), self._pointer).current
+        return _Pointer.read(self._pointer).current
 
     def record(self, number: int) -> Version:
-        path = self._records / f"{number}.json"
-        if not path.is_file():
+        version = self._records.get(number)
+        if version is None or number > _Pointer.read(self._pointer).highest:
             raise InputError(f"there is no version {number}; `edgecdl log` lists them")
-        return Version.from_json(path.read_bytes(), path)
+        return version
 
     def refusals(self) -> list[Refusal]:
-        paths = [self._refusals / f"{n}.json" for n in numbers_in(self._refusals, ".json")]
-        return [Refusal.from_json(path.read_bytes(), path) for path in paths]
+        return list(self._refusals.items().values())
 
     def note_refusal(self, refusal: Refusal) -> None:
-        number = max(numbers_in(self._refusals, ".json"), default=0) + 1
-        write_atomically(self._refusals / f"{number}.json", refusal.to_json())
+        self._refusals.put(self._refusals.next_number(), refusal)
+
+    def history(self) -> list[Version | Refusal]:
+        """Return every round in order: not the clock's, which may be wrong."""
+        entries: list[Version | Refusal] = [*map(self.record, self.numbers()), *self.refusals()]
+        return sorted(
+            entries, key=lambda e: (e.number, 0) if isinstance(e, Version) else (e.after, 1)
+        )
 
     def is_pruned(self, number: int) -> bool:
         return self._pruned(number).exists()
@@ -123,18 +130,19 @@ class Versions:
             experts={name: put(_from_expert(expert)) for name, expert in state.experts.items()},
         )
         version = Version(
-            number=max(self.numbers(), default=0) + 1,
+            number=_Pointer.read(self._pointer).highest + 1,
             parent=self.current(),
             round=round_,
             guard_accuracy=accuracy,
             contents=contents,
         )
-        write_atomically(self._records / f"{version.number}.json", version.to_json())
+        self._records.put(version.number, version)
         self.make_current(version.number)
         return version
 
     def make_current(self, number: int) -> None:
-        write_atomically(self._pointer, _Pointer(current=number).to_json())
+        highest = max(number, _Pointer.read(self._pointer).highest)
+        write_atomically(self._pointer, _Pointer(current=number, highest=highest).to_json())
 
     def prune(self, newest: int, keep: Collection[int | None]) -> None:
         """Delete old versions' objects, and what killed rounds left. Every record stays.
@@ -150,11 +158,11 @@ class Versions:
             else:
                 write_atomically(self._pruned(number), b"")
         self._objects.keep_only(used)
-        for folder in (self._records, self._refusals, self._pointer.parent):
+        for folder in (self._records.folder, self._refusals.folder, self._pointer.parent):
             remove_partial_files(folder)
 
     def _pruned(self, number: int) -> Path:
-        return self._records / f"{number}.pruned"
+        return self._records.folder / f"{number}.pruned"
 
 
 def _from_domain(domain: Domain) -> dict[str, Tensor]:

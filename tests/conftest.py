@@ -37,8 +37,9 @@ def learnt(tmp_path_factory, day):
 
 @pytest.fixture
 def project(learnt, tmp_path):
-    """A copy of the learnt project."""
-    return Project(shutil.copytree(learnt / "project", tmp_path / "project"))
+    """A copy of the learnt project, as it was before its exports."""
+    skipped = shutil.ignore_patterns("releases")
+    return Project(shutil.copytree(learnt / "project", tmp_path / "project", ignore=skipped))
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ from safetensors.torch import save_file
 from edgecdl import Project
 from edgecdl.cli import main
 from edgecdl.data.sets import Images, Labelled
+from edgecdl_runtime import Device
 from edgecdl_runtime.gmm import Gmm
 from edgecdl_runtime.statistics import Statistics
 
@@ -76,6 +77,15 @@ def feed(device, pictures):
     labels = [device.predict(frame).label for frame in pictures]
     device.flush()
     return labels
+
+
+def enrol(project, name, domain=None, *, sync=True):
+    """Return a new device, beside the project's folder."""
+    project.enroll(name, project.folder.with_name(f"{name}.json"), domain=domain)
+    device = Device.init(project.folder.with_name(name), project.folder.with_name(f"{name}.json"))
+    if sync:
+        device.sync()
+    return device
 
 
 def write_video(path, pictures, codec="png", pixels="rgb24", rotation=0):

@@ -4,7 +4,7 @@ import logging
 
 import click
 
-from edgecdl.cli import device, host, models, rounds
+from edgecdl.cli import device, fleet, host, label, models, rounds
 from edgecdl_runtime.errors import EdgecdlError, MissingExtraError, first_line
 
 
@@ -26,7 +26,14 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[*host.COMMANDS, *rounds.COMMANDS, *models.COMMANDS, device.device],
+    commands=[
+        *host.COMMANDS,
+        *rounds.COMMANDS,
+        *models.COMMANDS,
+        *fleet.COMMANDS,
+        label.label,
+        device.device,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="edgecdl")

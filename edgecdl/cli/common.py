@@ -1,8 +1,10 @@
 """Options and ways of printing that commands share."""
 
 import json
+import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -31,6 +33,36 @@ backend_option = click.option(
 seed_option = click.option(
     "--seed", type=click.IntRange(0, 2**63 - 1), default=0, help="Seeds the training. Default: 0."
 )
+method_option = click.option("--method", help="Default: from edgecdl.toml.")
+epochs_option = click.option("--epochs", type=click.IntRange(1), help="Default: from edgecdl.toml.")
+REFUSED = 3  # the exit code
+
+
+def trains(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options of a round. Under torchrun, rank 0 runs it and the rest help."""
+
+    @wraps(command)
+    def on_ranks(**options: object) -> None:
+        if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) < 2:
+            command(**options)
+            return
+        from edgecdl.methods import ranks
+
+        with ranks.joined() as leads:
+            if leads:
+                command(**options)
+
+    result: Callable[..., None] = on_ranks
+    for option in (
+        json_option,
+        project_option,
+        seed_option,
+        device_option,
+        epochs_option,
+        method_option,
+    ):
+        result = option(result)
+    return result
 
 
 def open_project(folder: Path) -> "Project":
@@ -73,13 +105,10 @@ def print_predictions(
         raise ImageError(f"{failures} of the images could not be read; see the lines with `error`")
 
 
-def show_units(as_json: bool, paths: Sequence[Path], started: Sequence[str]) -> None:
+def install_commands(paths: Sequence[Path], started: Sequence[str]) -> str:
     commands = [
         ["sudo", "cp", *map(str, paths), "/etc/systemd/system/"],
         ["sudo", "systemctl", "daemon-reload"],
         ["sudo", "systemctl", "enable", "--now", *started],
     ]
-    lines = [shlex.join(command) for command in commands]
-    show(
-        as_json, {"units": paths, "install": lines}, "\n  ".join(["To install the units:", *lines])
-    )
+    return "\n  ".join(["To install the units:", *map(shlex.join, commands)])

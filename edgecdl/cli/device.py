@@ -16,11 +16,11 @@ import click
 from edgecdl.cli.common import (
     PATH,
     backend_option,
+    install_commands,
     json_option,
     output_option,
     print_predictions,
     show,
-    show_units,
     table,
 )
 from edgecdl_runtime import Device
@@ -248,7 +248,8 @@ def units(out: Path | None, minutes: int, backend: BackendName, state: Path, as_
         _log.info("no camera is set with `device configure --source`, so the units only sync")
     made = device_units(opened.state, backend, minutes, run=live)
     started = [name for name in made if name != "edgecdl-sync.service"]
-    show_units(as_json, write_units(out or opened.state / "units", made), started)
+    paths = write_units(out or opened.state / "units", made)
+    show(as_json, {"units": paths}, install_commands(paths, started))
 
 
 def _show_model(as_json: bool, verb: str, loaded: Loaded) -> None:

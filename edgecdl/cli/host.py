@@ -1,4 +1,4 @@
-"""Commands that set a project up, and take models and enrolments out of it."""
+"""Commands that set a project up, and take models and reports out of it."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -36,7 +36,8 @@ def demo(out: Path | None, device: str | None, seed: int, as_json: bool) -> None
     result = run_demo(out, device, seed)
     header = ["Accuracy on held-out images", *result.stages[0].accuracy]
     rows = [[stage.title, *map(percent, stage.accuracy.values())] for stage in result.stages]
-    show(as_json, asdict(result), f"Everything is in {result.folder}\n\n{table([header, *rows])}")
+    text = f"{table([header, *rows])}\n\nOpen {result.report}; the rest is beside it."
+    show(as_json, asdict(result), text)
 
 
 @click.command()
@@ -97,22 +98,22 @@ def export(output: Path, project: Path, as_json: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("name")
 @output_option
-@click.option("--domain", help="The domain that the device sees. Default: its name.")
+@click.option(
+    "--images", is_flag=True, help="Show some of your images: guard images it gets wrong."
+)
+@device_option
 @project_option
 @json_option
-def enroll(name: str, output: Path, domain: str | None, project: Path, as_json: bool) -> None:
-    """Admit the device NAME, and write its secret enrolment file.
+def report(output: Path, images: bool, device: str | None, project: Path, as_json: bool) -> None:
+    """Write the project's history and its fleet as one self-contained HTML page.
 
-    Example: edgecdl enroll gate-1 -o gate-1.json
+    Example: edgecdl report -o report.html
     """
-    open_project(project).enroll(name, output, domain=domain)
-    show(
-        as_json,
-        {"device": name, "path": output},
-        f"Enrolled {name}. {output} holds its secret key: give it to `edgecdl device init`.",
-    )
+    from edgecdl.report import write_report
+
+    write_report(open_project(project), output, images=images, device=device)
+    show(as_json, {"path": output}, f"Wrote {output}.")
 
 
-COMMANDS = [demo, init, export, enroll]
+COMMANDS = [demo, init, export, report]

@@ -8,54 +8,44 @@ import click
 
 from edgecdl.cli.common import (
     PATH,
-    device_option,
+    REFUSED,
     json_option,
     open_project,
     percent,
     project_option,
-    seed_option,
     show,
     table,
+    trains,
 )
 from edgecdl.history import Refusal, RefusedError, Round, Version
 
-_REFUSED = 3  # the exit code
-
-
-def _round_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        json_option,
-        project_option,
-        seed_option,
-        device_option,
-        click.option("--epochs", type=click.IntRange(1), help="Default: from edgecdl.toml."),
-        click.option("--method", help="Default: from edgecdl.toml."),
-        click.option("--domain", required=True, help="The site, season or camera. May be reused."),
-    ):
-        command = option(command)
-    return command
+_domain_option = click.option(
+    "--domain", required=True, help="The site, season or camera. May be reused."
+)
 
 
 @click.command()
 @click.argument("data", type=PATH)
-@_round_options
+@_domain_option
+@trains
 def learn(data: Path, project: Path, as_json: bool, **options: Any) -> None:
     """Train on labelled images: class folders or a CSV file.
 
     Example: edgecdl learn photos/day --domain day
     """
-    _run_round(lambda: open_project(project).learn(data, **options), as_json)
+    run_round(lambda: open_project(project).learn(data, **options), as_json)
 
 
 @click.command()
 @click.argument("data", type=PATH, nargs=-1, required=True)
-@_round_options
+@_domain_option
+@trains
 def adapt(data: tuple[Path, ...], project: Path, as_json: bool, **options: Any) -> None:
     """Train on unlabelled images: folders, videos or packs.
 
     Example: edgecdl adapt card/DCIM gate-1.pack --domain night
     """
-    _run_round(lambda: open_project(project).adapt(data, **options), as_json)
+    run_round(lambda: open_project(project).adapt(data, **options), as_json)
 
 
 @click.command()
@@ -67,13 +57,11 @@ def log(project: Path, as_json: bool) -> None:
     Example: edgecdl log
     """
     opened = open_project(project)
-    entries: list[Version | Refusal] = [*opened.log(), *opened.versions.refusals()]
-    entries.sort(key=_place)
     current, listed = opened.versions.current(), []
     rows: list[list[object]] = [
         ["", "version", "from", "round", "domain", "method", "images", "outcome"]
     ]
-    for entry in entries:
+    for entry in opened.versions.history():
         made, number = entry.round, entry.number if isinstance(entry, Version) else None
         is_current = number is not None and number == current
         pruned = number is not None and opened.versions.is_pruned(number)
@@ -112,7 +100,7 @@ def revert(version: int, project: Path, as_json: bool) -> None:
     show(as_json, _describe(record), f"Version {version} is current.")
 
 
-def _run_round(run: Callable[[], Version], as_json: bool) -> None:
+def run_round(run: Callable[[], Version], as_json: bool) -> None:
     try:
         version = run()
     except RefusedError as error:
@@ -120,11 +108,13 @@ def _run_round(run: Callable[[], Version], as_json: bool) -> None:
         verdict = f"The gate refused the candidate, so version {refusal.parent} stays current."
         lines = [verdict, *(f"- {reason}" for reason in refusal.reasons), *_skipped(refusal.round)]
         show(as_json, _describe(refusal), "\n".join(lines))
-        raise click.exceptions.Exit(_REFUSED) from None
+        raise click.exceptions.Exit(REFUSED) from None
     made = version.round
-    verdict = (
-        f"Version {version.number} is current: {made.method} on {made.images} images of "
-        f"{made.domain}, with {made.held_out} held out; {made.seconds:.0f} s on {made.device}."
+    verdict = f"Version {version.number} is current: " + (
+        f"{made.domain} has {made.held_out} more guard images."
+        if made.kind == "verify"
+        else f"{made.method} on {made.images} images of {made.domain}, with {made.held_out} held "
+        f"out; {made.seconds:.0f} s on {made.device}."
     )
     show(as_json, _describe(version), "\n".join([verdict, *_notes(made), _guard(version)]))
 
@@ -138,11 +128,6 @@ def _notes(made: Round) -> Iterator[str]:
 def _skipped(made: Round) -> Iterator[str]:
     if made.unreadable:
         yield f"UNREADABLE images skipped: {made.unreadable}"
-
-
-def _place(entry: Version | Refusal) -> tuple[int, bool]:
-    """Order by number, not by the clock. A refusal follows the version that stayed current."""
-    return (entry.number, False) if isinstance(entry, Version) else (entry.parent or 0, True)
 
 
 def _describe(entry: Version | Refusal) -> dict[str, object]:

@@ -26,6 +26,14 @@ class Images:
         prints = [fingerprint(image.numpy().tobytes()) for image in pixels]
         return cls(pixels, torch.arange(len(pixels)), torch.tensor(prints, dtype=torch.long))
 
+    @classmethod
+    def join(cls, sets: Sequence["Images"]) -> "Images":
+        """Copy small sets into one."""
+        pixels = torch.cat([part.pixels() for part in sets])
+        return cls(
+            pixels, torch.arange(len(pixels)), torch.cat([part.fingerprints for part in sets])
+        )
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -54,9 +62,7 @@ class Labelled:
     @classmethod
     def join(cls, sets: Sequence["Labelled"]) -> "Labelled":
         """Copy small sets into one."""
-        pixels = torch.cat([part.images.pixels() for part in sets])
-        prints = torch.cat([part.images.fingerprints for part in sets])
-        images = Images(pixels, torch.arange(len(pixels)), prints)
+        images = Images.join([part.images for part in sets])
         return cls(images, torch.cat([part.labels for part in sets]))
 
     def __len__(self) -> int:

@@ -1,16 +1,22 @@
-"""Learn two domains, deploy, meet a third on the device, adapt to it and deploy again."""
+"""Learn two domains, publish, meet a third on a fleet of cameras, and let a cycle adapt to it."""
 
 import logging
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from edgecdl.demo.digits import MNIST, NIGHT, UCI, write_digits
 from edgecdl.evaluation import evaluate_export
+from edgecdl.fleet import collect, publish, run_cycle
 from edgecdl.methods.training import choose_device
 from edgecdl.project import Project
+from edgecdl.report import write_report
 from edgecdl_runtime import Device
 from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.images import Picture
 from edgecdl_runtime.sources import find_images
 
 _log = logging.getLogger(__name__)
@@ -30,6 +36,7 @@ class Stage:
 class Demo:
     folder: Path
     stages: list[Stage]
+    report: Path
 
 
 def run_demo(out: Path | None, device: str | None, seed: int) -> Demo:
@@ -39,7 +46,7 @@ def run_demo(out: Path | None, device: str | None, seed: int) -> Demo:
     folder = out or Path(tempfile.mkdtemp(prefix="edgecdl-demo-", dir="."))
     data = folder / "data"
     _log.info("Making a project with %s at %d px", _BACKBONE, _IMAGE_SIZE)
-    project = Project.init(folder / "project", _BACKBONE, _IMAGE_SIZE)
+    project = Project.init(folder / "digits", _BACKBONE, _IMAGE_SIZE)
     write_digits(data)
 
     def measure(title: str) -> Stage:
@@ -52,24 +59,38 @@ def run_demo(out: Path | None, device: str | None, seed: int) -> Demo:
         project.learn(data / domain / "train", domain, epochs=_EPOCHS, device=device, seed=seed)
         stages.append(measure(f"learn {domain}"))
 
-    _log.info("Exporting a bundle and installing it on a device")
-    project.enroll("camera-1", folder / "camera-1.json", domain=NIGHT)
-    with Device.init(folder / "device", folder / "camera-1.json") as camera:
-        camera.install(project.export(folder / "first.edgecdl").path)
-        _log.info("Classifying frames from a simulated night camera")
-        for frame in find_images(data / NIGHT / "train"):
-            camera.predict(frame)
-        status = camera.status()
-        _log.info("Buffered %d samples; drifted: %s", status.buffer_samples, status.drifted)
-        camera.pack(folder / "camera-1.pack")
+    _log.info("Publishing to three simulated night cameras, one of them with its lens covered")
+    publish(project)
+    cameras = [_enrol(project, folder, f"camera-{number}") for number in (1, 2, 3)]
+    night: list[Picture] = [*find_images(data / NIGHT / "train")]
+    covered: list[Picture] = [np.zeros((28, 28), np.uint8)] * 100
+    for camera, frames in zip(cameras, (night[::2], night[1::2], covered), strict=True):
+        _shift(camera, frames)
 
-        _log.info("Adapting to the device's pack, without labels")
-        project.adapt(folder / "camera-1.pack", NIGHT, epochs=_EPOCHS, device=device, seed=seed)
-        stages.append(measure(f"adapt {NIGHT}"))
+    _log.info("Running a cycle, which adapts to their packs without labels")
+    for decision in run_cycle(project, epochs=_EPOCHS, device=device, seed=seed).decisions:
+        _log.info("%s: %s. %s", decision.domain, decision.outcome, " ".join(decision.reasons))
+    stages.append(measure(f"cycle: adapt {NIGHT}"))
 
-        _log.info("Exporting and installing the adapted model")
-        bundle = project.export(folder / "second.edgecdl").path
-        camera.install(bundle)
-    project.export(folder / "model.onnx")
+    _log.info("Syncing the cameras, and writing the report")
+    for camera, frames in zip(cameras, (night[1::2], night[::2], covered), strict=True):
+        _shift(camera, frames)
+    collect(project)
+    write_report(project, folder / "report.html", device=device)
+    bundle = project.releases.bundle(cameras[0].status().release or 0)
     deployed = {name: evaluate_export(bundle, data / name / "test").accuracy for name in _DOMAINS}
-    return Demo(folder, [*stages, Stage("the installed bundle", deployed)])
+    return Demo(folder, [*stages, Stage("the cameras' bundle", deployed)], folder / "report.html")
+
+
+def _enrol(project: Project, folder: Path, name: str) -> Device:
+    project.enroll(name, folder / f"{name}.json", domain=NIGHT)
+    return Device.init(folder / name, folder / f"{name}.json")
+
+
+def _shift(camera: Device, frames: Iterable[Picture]) -> None:
+    """Fetch the newest release, classify the frames, and send what was gathered."""
+    with camera:
+        camera.sync()
+        for frame in frames:
+            camera.predict(frame)
+        camera.sync()

@@ -3,10 +3,11 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample
 
 from edgecdl.config import Training
+from edgecdl.methods import ranks
 
 _STRONG_AREA = (0.5, 1.1)
 _STRONG_TILT = math.radians(15)
@@ -45,3 +46,18 @@ def _warp(images: Tensor, sides: Tensor, tilts: Tensor, reach: Tensor, flip: boo
     planes = images.permute(0, 3, 1, 2).float()
     grid = affine_grid(matrices.to(planes.device), list(planes.shape), align_corners=False)
     return grid_sample(planes, grid, padding_mode="border", align_corners=False).permute(0, 2, 3, 1)
+
+
+class PatchDropout(nn.Module):
+    """Hide a share of a ViT's patches. It draws for the whole `batch`, so ranks stay in step."""
+
+    def __init__(self, share: float, prefix_tokens: int, batch: int) -> None:
+        super().__init__()
+        self.share, self.prefix_tokens, self.batch = share, prefix_tokens, batch
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        prefix, patches = tokens[:, : self.prefix_tokens], tokens[:, self.prefix_tokens :]
+        draws = torch.randn(self.batch, patches.shape[1], device=tokens.device)
+        kept = max(1, int(patches.shape[1] * (1 - self.share)))
+        order = draws[ranks.share(self.batch)].argsort(1)[:, :kept]
+        return torch.cat([prefix, patches.take_along_dim(order[..., None], 1)], 1)

@@ -37,6 +37,7 @@ class LearnJob:
 class AdaptJob:
     model: Model
     images: Images
+    weights: Tensor  # how much of the field's stream each image stands for; 1 on average
     witness: Witness
     replay: Labelled
     trusted: Tensor  # for each replay image, whether the user gave its label

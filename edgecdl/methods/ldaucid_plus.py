@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from edgecdl.data.sets import Labelled, rank_within_class
+from edgecdl.methods import ranks
 from edgecdl.methods.jobs import AdaptJob
 from edgecdl.methods.pseudo_labels import Recipe, choose_recipe, pseudo_labels
 from edgecdl.methods.retraining import retrain_head
@@ -62,7 +63,7 @@ class _Guesser:
         self._trainer, self._job = trainer, job
         self._witnessed = Trainer(job.witness, job.config.training).embed_all(job.images)
         self.embeddings = trainer.embed_all(job.images)
-        self.recipe = choose_recipe(self._guess)
+        self.recipe = choose_recipe(self._guess, job.weights)
         self.guesses = self._guess(self.recipe)
 
     def refresh(self) -> None:
@@ -83,4 +84,5 @@ class _Guesser:
     @torch.no_grad()
     def _guess(self, recipe: Recipe) -> Tensor:
         logits, config = self._job.model.head(self.embeddings), self._job.config.ldaucid_plus
-        return pseudo_labels(logits, self.embeddings, self._witnessed, recipe, config).cpu()
+        guesses = pseudo_labels(logits, self.embeddings, self._witnessed, recipe, config)
+        return ranks.agreed(guesses).cpu()

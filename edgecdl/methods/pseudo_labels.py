@@ -35,7 +35,7 @@ class Recipe:
     mixture: float = 0.0  # the share of the labels that comes from its own class means
 
 
-def choose_recipe(label: Callable[[Recipe], Tensor]) -> Recipe:
+def choose_recipe(label: Callable[[Recipe], Tensor], weights: Tensor | None = None) -> Recipe:
     """Try recipes on a stream, from the most careful.
 
     Balancing, and the mixture still more, let a rare or absent class claim a part of a common one.
@@ -43,7 +43,7 @@ def choose_recipe(label: Callable[[Recipe], Tensor]) -> Recipe:
     away from its class; the mixture then changes many labels, and is left out.
     """
     gentle = label(Recipe())
-    evenness = breadth(gentle.argmax(1), gentle.shape[1])
+    evenness = breadth(gentle.argmax(1), gentle.shape[1], weights)
     if evenness < _BROAD:
         return Recipe()
     balanced, mixed = (label(Recipe(True, share)).argmax(1) for share in (0, 1))
@@ -73,13 +73,15 @@ def refit_mixture(probabilities: Tensor, features: Tensor) -> Tensor:
     return probabilities
 
 
-def breadth(labels: Tensor, classes: int) -> float:
+def breadth(labels: Tensor, classes: int, weights: Tensor | None = None) -> float:
     """Return how widely N labels spread, from 0 (one class) to 1 (as a uniform draw would).
 
     It is the effective number of classes, exp(entropy), on that scale. The top of the scale is
     the number of classes that such a draw is expected to hit, C (1 − (1 − 1/C)^N).
     """
-    effective = torch.special.entr(labels.bincount() / max(len(labels), 1)).sum().exp()
+    effective = (
+        torch.special.entr(normalize(labels.bincount(weights).float(), p=1, dim=0)).sum().exp()
+    )
     reachable = classes * (1 - (1 - 1 / classes) ** len(labels))
     return float(effective - 1) / max(reachable - 1, 1e-6)
 

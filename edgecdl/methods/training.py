@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from timm.layers import PatchDropout
 from timm.models import VisionTransformer
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from edgecdl.config import Training
 from edgecdl.data.sets import Images
-from edgecdl.methods.augment import crop, distort
+from edgecdl.methods import ranks
+from edgecdl.methods.augment import PatchDropout, crop, distort
 from edgecdl.methods.styles import restyle
 from edgecdl.model import Model
 from edgecdl_runtime.errors import InputError, NumericalError
@@ -119,7 +119,9 @@ class Trainer:
         backbone: Any = self.model.backbone
         if not isinstance(self.model.backbone, VisionTransformer):
             return self.embed(pixels)
-        backbone.patch_drop = PatchDropout(self.config.patch_dropout, backbone.num_prefix_tokens)
+        backbone.patch_drop = PatchDropout(
+            self.config.patch_dropout, backbone.num_prefix_tokens, len(pixels)
+        )
         try:
             return self.embed(pixels)
         finally:
@@ -128,10 +130,12 @@ class Trainer:
     def embed(self, pixels: Tensor) -> Tensor:
         """Embed with gradients. Only the backbone runs in mixed precision; losses stay in FP32."""
         with _autocast(self.model.device, self.mixed):
-            return self.model.embed(pixels)
+            own = self.model.embed(pixels[ranks.share(len(pixels))])
+        return ranks.gather(own, len(pixels))
 
     def embed_all(self, images: Images) -> Tensor:
-        return embed_all(self.model, images, mixed=self.mixed)
+        own = embed_all(self.model, images[ranks.share(len(images))], mixed=self.mixed)
+        return ranks.gather(own, len(images))
 
     def backbone_group(self, rate: float) -> tuple[list[nn.Parameter], float]:
         """Return the backbone's parameters, and `rate` scaled to their size by a power of two.
@@ -155,6 +159,7 @@ class Trainer:
         """Descend `loss_at(step)` for each (parameters, peak rate), with warm-up, cosine decay."""
         optimiser = self._optimiser(groups)
         parameters = [parameter for group, _ in groups for parameter in group]
+        loss_at = ranks.averaging(loss_at, parameters)
         progress = tqdm(range(steps), title, unit="step", leave=False, disable=None)
         for step in progress:
             warmth = min(1, (step + 1) / (_WARM_UP * steps))

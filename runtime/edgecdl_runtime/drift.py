@@ -20,7 +20,7 @@ from edgecdl_runtime.gmm import Floats, Gmm
 from edgecdl_runtime.records import Array, Record
 
 MIN_FRAMES = 40
-_SHARED, _OWN = 0.06, 0.2  # a and b
+_SHARED, _OWN = 0.04, 0.12  # a and b
 _RANK = 64
 _IMAGES_PER_DIRECTION = 8
 _SHRINKAGE = 0.1  # of the mean variance, added in every direction

@@ -65,7 +65,7 @@ class Exchange:
             if info["type"] != "file" or info["size"] > limit:
                 raise FormatError(f"{path} is not a plain file of at most {limit:,} bytes")
             size = info["size"]
-            return bytes(self._files.cat_file(self._full(path), 0, size)) if size else b""
+            return bytes(self._files.cat_file(self._full(path), start=0, end=size)) if size else b""
         return None
 
     def write(self, path: str, data: bytes) -> None:

@@ -48,13 +48,17 @@ class Gmm(Record):
         counts = np.bincount(labels, minlength=classes)
         return cls(model=model, counts=counts, means=means, variances=variances)
 
+    def is_like(self, other: "Gmm") -> bool:
+        """Whether both describe the same model's embeddings."""
+        return (self.model, self.means.shape) == (other.model, other.means.shape)
+
     def merge(self, other: "Gmm") -> "Gmm":
         """Return the statistics of both sets of embeddings together.
 
         With s = n₂ / (n₁ + n₂) and δ = μ₂ − μ₁:
         μ = μ₁ + s δ  and  σ² = (1 − s) σ₁² + s σ₂² + s (1 − s) δ².
         """
-        if other.model != self.model:
+        if not self.is_like(other):
             raise InputError(
                 f"statistics of model {other.model[:12]} cannot merge with those of "
                 f"{self.model[:12]}; embed the images afresh"

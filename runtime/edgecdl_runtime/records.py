@@ -2,7 +2,9 @@
 
 import base64
 import io
-from typing import Annotated, Any, ClassVar, TypeVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,7 @@ from pydantic import (
 )
 
 from edgecdl_runtime.errors import FormatError
+from edgecdl_runtime.files import numbers_in, write_atomically
 
 _R = TypeVar("_R", bound="Record")
 
@@ -55,6 +58,10 @@ class Record(BaseModel):
         return self.model_dump_json(indent=1, by_alias=True).encode()
 
     @classmethod
+    def read(cls: type[_R], path: Path) -> _R:
+        return cls.from_json(path.read_bytes(), path)
+
+    @classmethod
     def from_json(cls: type[_R], data: str | bytes, origin: object) -> _R:
         """Parse `data`; errors name `origin`."""
         try:
@@ -80,3 +87,27 @@ class Stored(Record):
         if number > cls.SCHEMA:
             raise ValueError(f"{number} is newer than {cls.SCHEMA}; upgrade edgecdl")
         return number
+
+
+@dataclass(frozen=True)
+class Series(Generic[_R]):
+    """A folder of `N.json` records of one kind."""
+
+    folder: Path
+    kind: type[_R]
+
+    def numbers(self) -> list[int]:
+        return numbers_in(self.folder, ".json")
+
+    def next_number(self) -> int:
+        return max(self.numbers(), default=0) + 1
+
+    def get(self, number: int) -> _R | None:
+        path = self.folder / f"{number}.json"
+        return self.kind.read(path) if path.is_file() else None
+
+    def items(self) -> dict[int, _R]:
+        return {n: self.kind.read(self.folder / f"{n}.json") for n in self.numbers()}
+
+    def put(self, number: int, record: _R) -> None:
+        write_atomically(self.folder / f"{number}.json", record.to_json())

@@ -24,8 +24,7 @@ class Statistics(Record):
     @model_validator(mode="after")
     def _is_whole(self) -> "Statistics":
         frames, recent = self.frames, self.recent
-        fits = (frames.model, frames.means.shape) == (recent.model, recent.means.shape)
-        if not fits or self.distinct.shape != frames.counts.shape:
+        if not frames.is_like(recent) or self.distinct.shape != frames.counts.shape:
             raise ValueError("its parts do not fit together")
         if min(part.min(initial=0) for part in (self.distinct, frames.counts, recent.counts)) < 0:
             raise ValueError("it has a negative count")
@@ -41,7 +40,7 @@ class Statistics(Record):
 
     def after(self, earlier: "Statistics | None") -> "Statistics":
         """Join these to the statistics of the frames before. Those of another model are dropped."""
-        if earlier is None or earlier.model != self.model:
+        if earlier is None or not self.frames.is_like(earlier.frames):
             return self
         return Statistics(
             frames=earlier.frames.merge(self.frames),

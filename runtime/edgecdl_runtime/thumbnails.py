@@ -16,6 +16,7 @@ CELLS = 3 * SIDE**2
 TOLERANCE = 10  # levels out of 255
 _CONTRAST = 40  # the standard deviation that a flatter thumbnail is stretched to
 _MAX_STRETCH = 6
+_FLAT = 3 * TOLERANCE  # the range of a blank picture's cells; a codec leaves blotches in black
 _FIRST_LOOK = slice(7, None, 49)  # a few cells from all over, which rule most pictures out
 _VACANT = 2**14  # far from any cell's value
 
@@ -41,9 +42,9 @@ def alike(first: Thumbnail, second: Thumbnail) -> bool:
 
 
 def is_blank(cells: Thumbnail) -> bool:
-    """Whether the picture is a near-duplicate of one flat colour."""
+    """Whether the picture is one flat colour, but for noise."""
     colours = cells.reshape(-1, 3)
-    return bool((colours.max(0) - colours.min(0)).max() <= 2 * TOLERANCE)
+    return bool((colours.max(0) - colours.min(0)).max() <= _FLAT)
 
 
 class Gallery:

@@ -72,8 +72,10 @@ def main(
     for number in copy.versions.numbers():
         met = copy.revert(number).guard_accuracy
         copy.export(out / "model.edgecdl")
-        for order in ("mixed", "by class"):
-            rows.append([len(met), order, *trial(copy, suite, out, frames, order != "mixed")])
+        rows += [
+            [len(met), order, *trial(copy, suite, out, frames, order == "by class")]
+            for order in ("mixed", "by class")
+        ]
     click.echo(markdown_table(["domains met", "order", "highest drift", *domains], rows))
 
 

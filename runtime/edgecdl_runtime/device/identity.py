@@ -30,4 +30,4 @@ def read_identity(state: Path) -> Enrolment:
             f"{state} is not a device's state folder; run `edgecdl device init`, "
             "or name the folder with --state"
         )
-    return Enrolment.from_json((state / IDENTITY).read_bytes(), state / IDENTITY)
+    return Enrolment.read(state / IDENTITY)

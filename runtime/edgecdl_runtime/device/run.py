@@ -36,7 +36,7 @@ class Device:
     def __init__(self, state_dir: PathLike, backend: BackendName = "auto") -> None:
         self.state = Path(state_dir).absolute()
         self.enrolment = read_identity(Path(state_dir))
-        self.settings = Settings.read(self.state)
+        self.settings = Settings.of(self.state)
         self._updates = Updates(self.state, self.enrolment.project_key, backend)
         self._running = Running(self._updates)
         self._buffer = Buffer(self.state, self.settings)

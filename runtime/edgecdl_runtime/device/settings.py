@@ -35,9 +35,8 @@ class Settings(Stored):
         return region
 
     @classmethod
-    def read(cls, state: Path) -> "Settings":
-        path = state / _FILE
-        return cls.from_json(path.read_bytes(), path) if path.exists() else cls()
+    def of(cls, state: Path) -> "Settings":
+        return cls.read(state / _FILE) if (state / _FILE).exists() else cls()
 
     def change(self, state: Path, **changes: Any) -> "Settings":
         try:

@@ -24,7 +24,7 @@ def find_offer(exchange: Exchange, enrolment: Enrolment) -> Offer | None:
     if (data := exchange.read(INDEX, notices.MAX_BYTES)) is None:
         return None
     index = Index.from_bytes(data, f"the exchange's {INDEX}", enrolment.project_key)
-    return index.newest_for(enrolment.device)
+    return index.newest(enrolment.device)
 
 
 def download(exchange: Exchange, offer: Offer) -> bytes:

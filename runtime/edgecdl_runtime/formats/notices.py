@@ -36,9 +36,22 @@ class Index(Notice):
 
     offers: list[Offer]
 
-    def newest_for(self, device: str) -> Offer | None:
-        offers = [o for o in self.offers if o.devices is None or device in o.devices]
+    @property
+    def highest(self) -> int:
+        return max((offer.release for offer in self.offers), default=0)
+
+    def newest(self, device: str | None = None) -> Offer | None:
+        """Return the newest offer to that device, or to any."""
+        offers = [o for o in self.offers if not device or o.devices is None or device in o.devices]
         return max(offers, key=lambda offer: offer.release, default=None)
+
+    def with_offer(self, new: Offer) -> "Index":
+        """Add the newest offer, and drop those that it leaves with no taker."""
+        if new.devices is None:
+            return Index(offers=[new])
+        taken = set(new.devices)
+        older = [o for o in self.offers if o.devices is None or not taken.issuperset(o.devices)]
+        return Index(offers=[*older, new])
 
 
 class Receipt(Notice):

@@ -80,8 +80,8 @@ class Pack:
         manifest = PackManifest.from_json(archive.member(MANIFEST), origin)
         if device_key(manifest.device) != archive.signer:
             raise FormatError(
-                f"{origin} is not signed by an enrolled device (it names {manifest.device}); "
-                "admit devices with `edgecdl enroll`"
+                f"{origin} is not signed by an enrolled device (it names {manifest.device}, which "
+                "is unknown or revoked); admit devices with `edgecdl enroll`"
             )
         samples = [data for name, data in archive.members.items() if name.startswith(_SAMPLES)]
         return cls(manifest, samples)

@@ -1,0 +1,183 @@
+"""Commands that admit devices, serve them releases, and adapt to what they send."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from edgecdl.cli.common import (
+    PATH,
+    REFUSED,
+    install_commands,
+    json_option,
+    open_project,
+    output_option,
+    project_option,
+    show,
+    table,
+    trains,
+)
+from edgecdl_runtime.errors import BusyError, ExchangeError
+from edgecdl_runtime.units import write_units
+
+if TYPE_CHECKING:
+    from edgecdl.fleet.cycle import Cycled
+    from edgecdl.fleet.publishing import Published
+
+_log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("name")
+@output_option
+@click.option("--domain", help="Devices of one domain are pooled. Default: field.")
+@project_option
+@json_option
+def enroll(name: str, output: Path, domain: str | None, project: Path, as_json: bool) -> None:
+    """Admit the device NAME, and write its secret enrolment file.
+
+    Example: edgecdl enroll gate-1 -o gate-1.json
+    """
+    open_project(project).enroll(name, output, domain=domain)
+    show(
+        as_json,
+        {"device": name, "path": output},
+        f"Enrolled {name}. {output} holds its secret key: give it to `edgecdl device init`.",
+    )
+
+
+@click.command()
+@click.argument("name")
+@project_option
+@json_option
+def revoke(name: str, project: Path, as_json: bool) -> None:
+    """Refuse the device NAME's packs from now on, and withdraw its waiting samples.
+
+    Example: edgecdl revoke gate-1
+    """
+    count = open_project(project).revoke(name)
+    text = f"Revoked {name}, and withdrew {count} waiting samples."
+    show(as_json, {"device": name, "withdrawn": count}, text)
+
+
+@click.command()
+@project_option
+@json_option
+def fleet(project: Path, as_json: bool) -> None:
+    """Take any new packs in, and list each device's last contact, release, backend and drift.
+
+    Example: edgecdl fleet --json
+    """
+    from edgecdl.fleet import collect, roster
+
+    opened = open_project(project)
+    try:
+        for reason in collect(opened).set_aside:
+            _log.warning("set aside: %s", reason)
+    except (BusyError, ExchangeError) as error:
+        _log.warning("this is as of the last collection, since %s", error)
+    found = roster(opened)
+    rows = [
+        [
+            row.device,
+            row.domain,
+            "revoked" if row.revoked else row.last_contact or "never",
+            row.release or "-",
+            row.backend or "-",
+            "-" if row.drift is None else f"{row.drift:.2f}" + " DRIFTED" * row.drifted,
+            row.waiting_samples,
+            "; ".join(row.problems),
+        ]
+        for row in found
+    ]
+    header = [
+        "device",
+        "domain",
+        "last contact",
+        "release",
+        "backend",
+        "drift",
+        "samples",
+        "problems",
+    ]
+    text = table([header, *rows]) if rows else "No devices yet; `edgecdl enroll` admits one."
+    show(as_json, list(map(asdict, found)), text)
+
+
+@click.command()
+@click.option("--to", multiple=True, help="Only this device, for now. May be repeated.")
+@project_option
+@json_option
+def publish(to: tuple[str, ...], project: Path, as_json: bool) -> None:
+    """Export the current version to the exchange, for devices to `sync`.
+
+    Example: edgecdl publish --to gate-1
+    """
+    from edgecdl import fleet
+
+    result = fleet.publish(open_project(project), to)
+    show(as_json, asdict(result), _published(result))
+
+
+@click.command()
+@trains
+def cycle(project: Path, as_json: bool, **options: Any) -> None:
+    """Collect packs and, where a domain has drifted, adapt, gate, export and publish.
+
+    Example: edgecdl cycle --project belt
+    """
+    from edgecdl.fleet import run_cycle
+
+    result = run_cycle(open_project(project), **options)
+    show(as_json, asdict(result), "\n".join(_account(result)))
+    outcomes = {decision.outcome for decision in result.decisions}
+    if "failed" in outcomes:
+        raise click.exceptions.Exit(1)
+    if "refused" in outcomes and "accepted" not in outcomes:
+        raise click.exceptions.Exit(REFUSED)
+
+
+@click.command()
+@click.option("--every", type=click.Choice(["hour", "day", "week"]), default="day")
+@click.option("--at", type=click.DateTime(["%H:%M"]), default="02:00", help="Default: 02:00.")
+@click.option("--out", type=PATH, help="The folder to write. Default: units/ in the project.")
+@project_option
+@json_option
+def schedule(every: Any, at: datetime, out: Path | None, project: Path, as_json: bool) -> None:
+    """Write a systemd service and timer that run `cycle`, and print the same for cron.
+
+    Example: edgecdl schedule --every week --at 03:30
+    """
+    from edgecdl.fleet.schedule import cron_line, cycle_units
+
+    folder = open_project(project).folder.resolve()
+    cron = cron_line(folder, every, at.time())
+    paths = write_units(out or folder / "units", cycle_units(folder, every, at.time()))
+    text = f"{install_commands(paths, [paths[-1].name])}\nOr add this to your crontab:\n  {cron}"
+    show(as_json, {"units": paths, "cron": cron}, text)
+
+
+def _published(result: "Published") -> str:
+    audience = ", ".join(result.devices) if result.devices else "all devices"
+    return f"Published version {result.version} as release {result.release}, to {audience}."
+
+
+def _account(result: "Cycled") -> Iterator[str]:
+    collected = result.collected
+    yield f"Collected {collected.packs} packs, with {collected.samples} new samples."
+    yield from (f"Set aside: {reason}" for reason in collected.set_aside)
+    yield from (f"Flagged {name}: {fault}." for name, fault in collected.flagged.items())
+    for found in result.decisions:
+        drift = "" if found.drift is None else f", drift {found.drift:.2f}"
+        version = f" as version {found.version}" if found.version else ""
+        yield f"{found.domain}: {found.outcome}{version} ({found.images} images{drift})."
+        yield from (f"- {reason}" for reason in found.reasons)
+    yield from list(map(_published, result.published)) or ["Nothing was published."]
+    yield from result.advice
+
+
+COMMANDS = [enroll, revoke, fleet, publish, cycle, schedule]

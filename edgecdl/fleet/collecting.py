@@ -1,0 +1,95 @@
+"""Move packs from the exchange to the inbox.
+
+Each is stored, then acknowledged, then removed, so a kill at any point loses none. What cannot be
+trusted is set aside; its device, if it is a real one, finds it missing and sends it again.
+"""
+
+import logging
+import re
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from edgecdl.fleet.streams import usable
+from edgecdl.pooling import flag
+from edgecdl.project import Project
+from edgecdl_runtime.errors import ExchangeError, FormatError
+from edgecdl_runtime.exchange import PACKS, SET_ASIDE, Exchange, receipt_path
+from edgecdl_runtime.files import sha256
+from edgecdl_runtime.formats import pack
+from edgecdl_runtime.formats.notices import Receipt
+from edgecdl_runtime.thumbnails import Gallery
+
+_log = logging.getLogger(__name__)
+_KEPT_ASIDE = 100
+_LEAST_ROOM = 16  # samples of a device, however many devices there are
+
+
+@dataclass
+class Collected:
+    packs: int = 0
+    samples: int = 0
+    duplicates: int = 0
+    set_aside: list[str] = field(default_factory=list)  # the reasons
+    flagged: dict[str, str] = field(default_factory=dict)  # by device
+
+
+def collect(project: Project) -> Collected:
+    found, config = Collected(), project.config.cycle
+    with project.writing():
+        exchange, key = project.exchange(), project.registry.signing_key()
+        each = config.inbox_images // max(len(project.registry.admitted()), 1)
+        room = min(max(each, _LEAST_ROOM), config.max_images)
+        paths = [path for path in exchange.list(PACKS) if path.lower().endswith(pack.SUFFIX)]
+        for _, folder in groupby(paths, lambda path: path.rpartition("/")[0]):
+            senders = {path: _take(project, exchange, path, room, found) for path in folder}
+            try:
+                for device in set(filter(None, senders.values())):
+                    receipt = Receipt(device=device, packs=project.inbox.receipts(device))
+                    exchange.write(receipt_path(device), receipt.to_bytes(key))
+                for path in filter(senders.get, senders):
+                    exchange.remove(path)
+            except ExchangeError as error:
+                _log.warning("%s; those packs will be acknowledged next time", error)
+        _prune_set_aside(project, exchange)
+    return found
+
+
+def _take(
+    project: Project, exchange: Exchange, path: str, room: int, found: Collected
+) -> str | None:
+    """Return the pack's device, once the pack is in the inbox."""
+    origin = ascii(path)[1:-1]
+    try:
+        if (data := exchange.read(path, pack.MAX_BYTES)) is None:
+            return None
+        opened = project.registry.open_pack(data, origin)
+    except (FormatError, ExchangeError) as error:
+        reason = str(error) if origin in str(error) else f"{origin}: {error}"
+        found.set_aside.append(reason := reason.encode(errors="replace").decode())
+        number = project.inbox.set_aside(reason, _KEPT_ASIDE)
+        try:
+            exchange.move(path, f"{SET_ASIDE}/{number}{pack.SUFFIX}")
+        except ExchangeError as failure:
+            _log.warning("%s stays where it is: %s", origin, failure)
+        return None
+    # A fair draw, if they are too many. A device sends no junk, unless it is broken.
+    drawn = sorted(opened.samples, key=sha256)[:room]
+    samples = [sample for sample, _ in usable(drawn, project.image_size, Gallery(len(drawn) + 1))]
+    device, fault = (
+        opened.manifest.device,
+        flag(opened.manifest.statistics, len(drawn), len(samples)),
+    )
+    if (added := project.inbox.add(pack.Pack(opened.manifest, samples), fault, room)) is None:
+        found.duplicates += 1
+        return device
+    found.packs, found.samples = found.packs + 1, found.samples + added
+    if fault:
+        found.flagged[device] = fault
+    return device
+
+
+def _prune_set_aside(project: Project, exchange: Exchange) -> None:
+    kept = {str(entry.number) for entry in project.inbox.set_aside_files()}
+    for path in exchange.list(SET_ASIDE):
+        if (ours := re.fullmatch(rf"{SET_ASIDE}/(\d+)\.pack", path)) and ours[1] not in kept:
+            exchange.remove(path)

@@ -1,0 +1,55 @@
+"""Each device, as it last described itself."""
+
+from dataclasses import dataclass, field
+
+from edgecdl.project import Project
+
+
+@dataclass(frozen=True)
+class Row:
+    device: str
+    domain: str
+    revoked: bool
+    last_contact: str | None = None  # when the host took its latest pack; UTC
+    release: int | None = None
+    version: int | None = None
+    backend: str | None = None
+    drift: float | None = None
+    drifted: bool = False
+    waiting_samples: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def roster(project: Project) -> list[Row]:
+    contacts, waiting = project.inbox.contacts(), project.inbox.waiting()
+    versions = {n: release.version for n, release in project.releases.records.items().items()}
+    rows = []
+    for name, member in project.registry.members().items():
+        if (contact := contacts.get(name)) is None:
+            rows.append(Row(name, member.domain, member.revoked))
+            continue
+        told = contact.condition
+        rolled_back = f"it rolled release {told.rejected} back" if told.rejected else None
+        rows.append(
+            Row(
+                name,
+                member.domain,
+                member.revoked,
+                last_contact=contact.time,
+                release=told.release,
+                version=versions.get(told.release or 0),
+                backend=_printable(told.backend) if told.backend else None,
+                drift=None if contact.drift is None else round(contact.drift, 3),
+                drifted=(contact.drift or 0) > 1,
+                waiting_samples=sum(waiting.get(name, {}).values()),
+                problems=list(
+                    map(_printable, filter(None, [contact.flag, rolled_back, *told.problems]))
+                ),
+            )
+        )
+    return rows
+
+
+def _printable(text: str) -> str:
+    """A device's words must not steer the terminal that shows them."""
+    return "".join(character if character.isprintable() else "?" for character in text)

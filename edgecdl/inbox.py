@@ -1,0 +1,197 @@
+"""What the devices have sent: `inbox.sqlite`. Hold the project's lock around what writes.
+
+A pack is stored in one transaction with its name, so it counts once however often it comes.
+Samples that a round has used stay, for labelling, until their device's newer ones need the room.
+"""
+
+import hashlib
+import sqlite3
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgecdl.history import now
+from edgecdl_runtime.database import transaction
+from edgecdl_runtime.errors import StorageError
+from edgecdl_runtime.formats.pack import Condition, Pack, pack_name
+from edgecdl_runtime.statistics import Statistics
+
+_RECEIPTS = 64  # names in each; a device sends an older pack again, which renews it
+_TABLES = """
+CREATE TABLE packs (
+    number INTEGER PRIMARY KEY, device TEXT, installation TEXT, counter INTEGER, name TEXT,
+    UNIQUE (device, installation, counter));
+CREATE TABLE samples (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, device TEXT, key BLOB, batch TEXT,
+    used INTEGER DEFAULT 0, UNIQUE (device, key));
+CREATE TABLE images (number INTEGER PRIMARY KEY, image BLOB);
+CREATE TRIGGER together AFTER DELETE ON samples
+    BEGIN DELETE FROM images WHERE number = old.number; END;
+CREATE TABLE devices (
+    name TEXT PRIMARY KEY, contact TEXT, condition BLOB, drift REAL, flag TEXT, statistics BLOB);
+CREATE TABLE set_aside (number INTEGER PRIMARY KEY AUTOINCREMENT, time TEXT, reason TEXT)
+"""
+
+
+@dataclass(frozen=True)
+class Contact:
+    time: str  # when the host took its latest pack
+    condition: Condition
+    drift: float | None  # the highest in its last pack that had frames
+    flag: str | None  # why its camera seems broken
+
+
+@dataclass(frozen=True)
+class SetAside:
+    number: int
+    time: str
+    reason: str
+
+
+class Inbox:
+    def __init__(self, store: Path) -> None:
+        self._path = store / "inbox.sqlite"
+
+    def add(self, pack: Pack, flag: str | None, room: int) -> int | None:
+        """Return the number of new samples, or None for a pack that has come before.
+
+        Of a pack with a `flag`, only the device's condition is kept. A device keeps `room` samples.
+        """
+        manifest = pack.manifest
+        identity = (manifest.device, manifest.installation)
+        with self._transaction() as database:
+            mine = "FROM packs WHERE device = ? AND installation = ?"
+            (highest,) = database.execute(f"SELECT max(counter) {mine}", identity).fetchone()
+            row = (*identity, manifest.counter)
+            known = database.execute(f"SELECT 1 {mine} AND counter = ?", row).fetchone()
+            database.execute(
+                "REPLACE INTO packs VALUES (NULL, ?, ?, ?, ?)", (*row, pack_name(manifest))
+            )
+            if known:
+                return None
+            _note(database, pack, flag, latest=highest is None or manifest.counter > highest)
+            return 0 if flag else _store(database, pack, room)
+
+    def receipts(self, device: str) -> list[str]:
+        query = "SELECT name FROM packs WHERE device = ? ORDER BY number DESC LIMIT ?"
+        return [name for (name,) in self._rows(query, device, _RECEIPTS)]
+
+    def contacts(self) -> dict[str, Contact]:
+        rows = self._rows("SELECT name, contact, condition, drift, flag FROM devices")
+        return {
+            name: Contact(time, Condition.from_json(condition, self._path), drift, flag)
+            for name, time, condition, drift, flag in rows
+        }
+
+    def running(self) -> set[int]:
+        """Return the releases that devices last said they run."""
+        found = (contact.condition.release for contact in self.contacts().values())
+        return {release for release in found if release is not None}
+
+    def statistics(self, device: str) -> Statistics | None:
+        with self._transaction() as database:
+            return _statistics(database, device)
+
+    def waiting(self) -> dict[str, dict[str | None, int]]:
+        """Count each device's unused samples, by the batch that last tried them."""
+        counts: dict[str, dict[str | None, int]] = {}
+        query = "SELECT device, batch, count(*) FROM samples WHERE NOT used GROUP BY device, batch"
+        for device, batch, count in self._rows(query):
+            counts.setdefault(device, {})[batch] = count
+        return counts
+
+    def samples(self, device: str, limit: int, *, used_too: bool = False) -> list[bytes]:
+        """Return the newest first."""
+        query = (
+            "SELECT image FROM samples JOIN images USING (number) WHERE device = ? AND used <= ? "
+            "ORDER BY number DESC LIMIT ?"
+        )
+        return [image for (image,) in self._rows(query, device, used_too, limit)]
+
+    def tag(self, devices: Collection[str], batch: str) -> None:
+        """Name their waiting samples. A round's record carries the name, and so settles them."""
+        with self._transaction() as database:
+            query = "UPDATE samples SET batch = ? WHERE device = ? AND NOT used"
+            database.executemany(query, [(batch, device) for device in devices])
+
+    def mark_used(self, batches: Collection[str]) -> None:
+        for (batch,) in self._rows("SELECT DISTINCT batch FROM samples WHERE NOT used"):
+            if batch in batches:
+                self._rows("UPDATE samples SET used = 1 WHERE batch = ?", batch)
+
+    def withdraw(self, device: str) -> int:
+        """Delete all that a device has sent; return how many of its samples were waiting."""
+        waiting = sum(self.waiting().get(device, {}).values())
+        with self._transaction() as database:
+            database.execute("DELETE FROM samples WHERE device = ?", (device,))
+            database.execute("DELETE FROM devices WHERE name = ?", (device,))
+        return waiting
+
+    def set_aside(self, reason: str, keep: int) -> int:
+        """Record why a file was not taken, and return its number."""
+        with self._transaction() as database:
+            query = "INSERT INTO set_aside VALUES (NULL, ?, ?)"
+            number = database.execute(query, (now(), reason)).lastrowid or 0
+            database.execute("DELETE FROM set_aside WHERE number <= ?", (number - keep,))
+            return number
+
+    def set_aside_files(self) -> list[SetAside]:
+        return [SetAside(*row) for row in self._rows("SELECT * FROM set_aside ORDER BY number")]
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with self._transaction() as database:
+            return database.execute(query, values).fetchall()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with transaction(self._path, _TABLES) as database:
+                yield database
+        except sqlite3.Error as error:
+            raise StorageError(
+                f"{self._path} cannot be used ({error}); free some space or, if it is damaged, "
+                "move it away, which loses only the devices' samples and last contacts"
+            ) from None
+
+
+def _statistics(database: sqlite3.Connection, device: str) -> Statistics | None:
+    row = database.execute("SELECT statistics FROM devices WHERE name = ?", (device,)).fetchone()
+    return Statistics.from_json(row[0], device) if row and row[0] else None
+
+
+def _note(database: sqlite3.Connection, pack: Pack, flag: str | None, *, latest: bool) -> None:
+    """Only the latest pack tells how a device is now. A late one's statistics still count."""
+    device, sent = pack.manifest.device, pack.manifest.statistics
+    database.execute("INSERT OR IGNORE INTO devices (name) VALUES (?)", (device,))
+
+    def update(**values: object) -> None:
+        columns = ", ".join(f"{name} = ?" for name in values)
+        database.execute(f"UPDATE devices SET {columns} WHERE name = ?", (*values.values(), device))
+
+    query = "SELECT contact FROM devices WHERE name = ?"
+    if latest or database.execute(query, (device,)).fetchone() == (None,):
+        update(contact=now(), condition=pack.manifest.condition.to_json())
+        if flag or (sent and sent.count):
+            update(drift=sent.peak if sent else None, flag=flag)
+    if sent and sent.count and not flag:
+        held = _statistics(database, device)
+        merged = sent.after(held) if latest or held is None else held.after(sent)
+        update(statistics=merged.to_json())
+
+
+def _store(database: sqlite3.Connection, pack: Pack, room: int) -> int:
+    device, added = pack.manifest.device, 0
+    for image in pack.samples:
+        key = hashlib.sha256(image).digest()
+        query = "INSERT OR IGNORE INTO samples (device, key) VALUES (?, ?)"
+        if (cursor := database.execute(query, (device, key))).rowcount:
+            database.execute("INSERT INTO images VALUES (?, ?)", (cursor.lastrowid, image))
+            added += 1
+    database.execute(
+        "DELETE FROM samples WHERE number IN "
+        "(SELECT number FROM samples WHERE device = ? ORDER BY number DESC LIMIT -1 OFFSET ?)",
+        (device, room),
+    )
+    return added

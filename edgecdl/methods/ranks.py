@@ -1,0 +1,126 @@
+"""Run a method on all the processes that torchrun started, or on this one alone.
+
+Rank 0 reads, decides and writes. The others only wait for its jobs, so they need none of its
+files. All draw the same batches; each embeds its share, and the features are gathered. So every
+loss, the sliced Wasserstein term too, is that of the whole batch, and DDP averages its gradient.
+"""
+
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from edgecdl.methods.jobs import AdaptJob, LearnJob
+from edgecdl_runtime.errors import EdgecdlError
+
+_Job = TypeVar("_Job", LearnJob, AdaptJob)
+_PATIENCE = timedelta(days=1)  # while rank 0 decodes, gates or exports
+
+
+@contextmanager
+def joined() -> Iterator[bool]:
+    """Yield whether this process is to run the command. The others have served it by then."""
+    backend = "gloo"
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        backend = "cpu:gloo,cuda:nccl"
+    distributed.init_process_group(backend, timeout=_PATIENCE)
+    if distributed.get_rank() == 0:
+        try:
+            yield True
+        finally:
+            with suppress(RuntimeError):  # a rank that has died must not hide the first error
+                _broadcast(None)
+    else:
+        while (task := _broadcast(None)) is not None:
+            with suppress(EdgecdlError):  # rank 0 meets the same, and reports it
+                _run_seeded(*task)
+        yield False
+    distributed.destroy_process_group()
+
+
+def run(method: Callable[[_Job], None], job: _Job, seed: int) -> None:
+    if _size() > 1:
+        _broadcast((method, job, seed))
+    _run_seeded(method, job, seed)
+
+
+def share(count: int) -> Tensor:
+    """Return this rank's indices among `count` items. The last ranks repeat some, to fill up."""
+    each = -(-count // _size())
+    rank = distributed.get_rank() if _size() > 1 else 0
+    return (rank * each + torch.arange(each)) % max(count, 1)
+
+
+def gather(part: Tensor, count: int) -> Tensor:
+    """Join every rank's results for its `share` of `count` items."""
+    if _size() == 1 or not count:
+        return part
+    parts = [torch.empty_like(part) for _ in range(_size())]
+    distributed.all_gather(parts, part.detach().contiguous())
+    # Only its own part carries a gradient, enlarged because DDP takes the mean over the ranks.
+    parts[distributed.get_rank()] = part.detach() + _size() * (part - part.detach())
+    return torch.cat(parts)[:count]
+
+
+def agreed(values: Tensor) -> Tensor:
+    """Return rank 0's values. A GPU's sums vary in their last bits, and ranks must choose alike."""
+    if _size() > 1:
+        distributed.broadcast(values := values.contiguous(), 0)
+    return values
+
+
+def averaging(
+    loss_at: Callable[[int], Tensor], parameters: Sequence[nn.Parameter]
+) -> Callable[[int], Tensor]:
+    """Return `loss_at`, with the gradients of `parameters` averaged over the ranks."""
+    if _size() == 1:
+        return loss_at
+    return DistributedDataParallel(_Loss(loss_at, parameters), find_unused_parameters=True)
+
+
+class _Loss(nn.Module):
+    def __init__(
+        self, loss_at: Callable[[int], Tensor], parameters: Sequence[nn.Parameter]
+    ) -> None:
+        super().__init__()
+        self.loss_at, self.trained = loss_at, nn.ParameterList(parameters)
+
+    def forward(self, step: int) -> Tensor:
+        return self.loss_at(step)
+
+
+def _size() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def _broadcast(task: object) -> Any:
+    """Send rank 0's task to the others, with what lies on its GPU moved to their own."""
+    file = io.BytesIO()
+    torch.save(task, file)
+    sent = [file.getvalue()]
+    distributed.broadcast_object_list(sent, 0, device=torch.device("cpu"))
+    if distributed.get_rank() == 0:
+        return task
+
+    def place(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.cuda()
+
+    return torch.load(io.BytesIO(sent[0]), place, weights_only=False)  # as collectives do
+
+
+def _run_seeded(method: Callable[[_Job], None], job: _Job, seed: int) -> None:
+    """Seed the generators that a method uses; the caller's are put back."""
+    device = job.model.device
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
+        method(job)

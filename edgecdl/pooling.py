@@ -1,0 +1,50 @@
+"""Decide, from what a domain's devices have sent, how they make up one stream. No I/O."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import median
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgecdl.config import Cycle
+from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics import Statistics
+
+_FLOOD = 50  # frames, from which a camera can be judged
+_FEWEST_CHANGES = 3
+
+
+def flag(statistics: Statistics | None, samples: int, usable: int) -> str | None:
+    """Return why a pack's camera seems broken. One that sees a little, rarely, is not."""
+    if usable < _FEWEST_CHANGES and samples > 2 * _FEWEST_CHANGES:
+        return "blank, repeated or unreadable samples"
+    if statistics is None or statistics.count < _FLOOD:
+        return None
+    changes = statistics.count - statistics.blank - statistics.frozen
+    if changes >= _FEWEST_CHANGES:
+        return None
+    return "black or blank frames" if statistics.blank > statistics.frozen else "frozen frames"
+
+
+def shares(waiting: Mapping[str, int], config: Cycle) -> dict[str, int]:
+    """Return how many samples each device gives: equally many, as far as it has them."""
+    ordered = sorted((count, name) for name, count in waiting.items() if count)
+    if not ordered:
+        return {}
+    cap = max(config.device_share * median(count for count, _ in ordered), config.min_images)
+    taken, room = {}, config.max_images
+    for place, (count, name) in enumerate(ordered):
+        taken[name] = int(min(count, cap, room // (len(ordered) - place)))
+        room -= taken[name]
+    return {name: count for name, count in taken.items() if count}
+
+
+def class_mix(sent: Iterable[Statistics], gmms: Sequence[Gmm], images: int) -> Tensor | None:
+    """Return the distinct frames of each predicted class, if they can speak for so many `images`.
+
+    Only statistics that go with one of the current version's `gmms` count.
+    """
+    usable = [part.distinct for part in sent if any(map(part.frames.is_like, gmms))]
+    counts = np.sum(usable, axis=0, dtype=np.float64)
+    return torch.from_numpy(counts) if counts.sum() >= max(images / 2, 1) else None

@@ -1,0 +1,100 @@
+"""What the page shows of the current model, measured on the images that the project keeps."""
+
+import base64
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from edgecdl.data.sets import Images
+from edgecdl.history import Version
+from edgecdl.methods.training import classify, embed_all
+from edgecdl.project import Project
+from edgecdl.report.charts import Map, class_map
+from edgecdl.state import State
+from edgecdl_runtime.images import encode, prepare
+
+_MATRIX_CLASSES = 20
+_MAP_CLASSES = 12
+_MAP_IMAGES = 400
+_MISTAKES = 24
+_THUMBNAIL = 112
+
+
+@dataclass(frozen=True)
+class Mistake:
+    jpeg: str  # base64
+    truth: str
+    predicted: str
+
+
+@dataclass(frozen=True)
+class Confusion:
+    classes: list[str]  # those with the most mistakes, if there are too many
+    counts: list[list[int]]  # rows are true classes
+    totals: list[int]
+    left_out: int  # classes
+    mistakes: list[Mistake]
+
+
+@dataclass(frozen=True)
+class Shift:
+    """Where one round moved its domain's images."""
+
+    version: Version
+    classes: list[str]
+    colours: list[int]  # each image's class, as the later version predicts it
+    before: Map
+    after: Map
+
+
+def confusion(state: State, *, images: bool) -> Confusion | None:
+    guard, names = state.guard(), state.model.head.classes
+    if not len(guard):
+        return None
+    predicted = classify(state.model, guard.images)
+    counts = np.zeros((len(names), len(names)), int)
+    np.add.at(counts, (guard.labels.numpy(), predicted.numpy()), 1)
+    errors = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
+    shown = np.sort(np.argsort(-errors, kind="stable")[:_MATRIX_CLASSES])
+    mistakes = []
+    for index in (predicted != guard.labels).nonzero()[: _MISTAKES * images, 0].tolist():
+        jpeg = encode(prepare(guard.images[index : index + 1].pixels()[0].numpy(), _THUMBNAIL))
+        truth, given = names[guard.labels[index]], names[predicted[index]]
+        mistakes.append(Mistake(base64.b64encode(jpeg).decode(), truth, given))
+    return Confusion(
+        classes=[names[label] for label in shown],
+        counts=counts[np.ix_(shown, shown)].tolist(),
+        totals=counts.sum(1)[shown].tolist(),
+        left_out=len(names) - len(shown),
+        mistakes=mistakes,
+    )
+
+
+@torch.no_grad()
+def last_shift(project: Project, state: State) -> Shift | None:
+    """Return it for the round that made the current weights, if its parent is still whole."""
+    version = project.versions.record(project.existing())
+    while version.round.kind == "verify" and version.parent:
+        version = project.versions.record(version.parent)
+    if version.parent is None or project.versions.is_pruned(version.parent):
+        return None
+    earlier, domain = project.versions.load(version.parent), state.domain(version.round.domain)
+    images = Images.join([domain.held_back, domain.guard.images, domain.replay.images])[
+        :_MAP_IMAGES
+    ]
+    after = embed_all(state.model, images)
+    labels = state.model.head(after).argmax(1).cpu().numpy() if len(images) else np.zeros(0, int)
+    shared = len(earlier.model.head.classes)
+    frequent = np.argsort(-np.bincount(labels, minlength=shared)[:shared], kind="stable")
+    classes = np.sort(frequent[:_MAP_CLASSES])
+    if not (kept := np.isin(labels, classes)).any():
+        return None
+    before = embed_all(earlier.model.to(state.model.device), images)
+    return Shift(
+        version=version,
+        classes=[state.model.head.classes[label] for label in classes],
+        colours=np.searchsorted(classes, labels[kept]).tolist(),
+        before=class_map(earlier.known()[0], classes, before.cpu().numpy()[kept]),
+        after=class_map(state.known()[0], classes, after.cpu().numpy()[kept]),
+    )

@@ -1,0 +1,47 @@
+"""Fill the template. It escapes every value, and the page can load nothing and run nothing."""
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from edgecdl.fleet import roster
+from edgecdl.history import Version, now
+from edgecdl.methods.training import choose_device
+from edgecdl.project import PathLike, Project
+from edgecdl.report import charts
+from edgecdl.report.findings import confusion, last_shift
+from edgecdl_runtime.files import check_output, write_atomically
+
+
+def write_report(
+    project: Project, output: PathLike, *, images: bool = False, device: str | None = None
+) -> None:
+    """The page holds none of the user's images unless `images` is set."""
+    check_output(Path(output))
+    current, history = project.versions.record(project.existing()), project.versions.history()
+    state = project.versions.load(current.number)
+    state.model.to(choose_device(device))
+    environment = Environment(
+        loader=PackageLoader("edgecdl.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = lambda share: f"{share:.1%}"
+    environment.filters["when"] = lambda time: time[:16].replace("T", " ")
+    page = environment.get_template("page.html").render(
+        name=project.folder.resolve().name,
+        made=now(),
+        backbone=project.versions.backbone,
+        current=current,
+        guards={name: len(domain.guard) for name, domain in state.domains.items()},
+        history=history,
+        lines=charts.accuracy_lines([entry for entry in history if isinstance(entry, Version)]),
+        size=(charts.WIDTH, charts.HEIGHT),
+        confusion=confusion(state, images=images),
+        shift=last_shift(project, state),
+        devices=roster(project),
+        set_aside=project.inbox.set_aside_files(),
+    )
+    write_atomically(Path(output), page.encode(errors="replace"))

@@ -1,0 +1,205 @@
+import json
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from edgecdl import Project
+from edgecdl.config import Cycle
+from edgecdl.fleet import collect, publish, run_cycle
+from edgecdl.fleet.streams import distinct_images, field_mix
+from edgecdl.pooling import shares
+from edgecdl_runtime import Device, files
+from edgecdl_runtime.formats.pack import Pack
+from edgecdl_runtime.images import encode
+from tests.support import CLASSES, SIZE, configure, enrol, feed, frames, program, run, run_json
+
+DUSK = 0.4
+
+
+@pytest.fixture(scope="module")
+def published(learnt, tmp_path_factory):
+    root = tmp_path_factory.mktemp("published")
+    skipped = shutil.ignore_patterns("releases")
+    publish(Project(shutil.copytree(learnt / "project", root / "project", ignore=skipped)))
+    return root / "project"
+
+
+@pytest.fixture
+def host(published, tmp_path):
+    return Project(shutil.copytree(published, tmp_path / "project"))
+
+
+def send(device, pictures):
+    feed(device, pictures)
+    device.sync()
+    return device
+
+
+def cycle(project):
+    """Return the exit code, and what was decided for the one domain."""
+    result = run("cycle", "--project", project.folder, "--device", "cpu", "--json")
+    found = json.loads(result.stdout)
+    return result.exit_code, found | found["decisions"][0]
+
+
+def test_a_cycle_trains_only_on_enough_drift_and_its_release_reaches_the_devices(host):
+    device = send(enrol(host, "gate"), frames(3, 30))
+    code, found = cycle(host)
+    assert (code, found["outcome"]) == (0, "too few images")
+    send(device, frames(4, 60))
+    code, found = cycle(host)
+    assert (code, found["outcome"], found["published"], len(host.log())) == (0, "no drift", [], 1)
+    send(device, frames(5, 150, light=DUSK))
+    code, found = cycle(host)
+    assert (code, found["outcome"], found["images"]) == (0, "accepted", 240)
+    assert device.sync().installed == found["published"][0]["release"] == 2
+    code, found = cycle(host)
+    assert (code, found["images"], found["published"]) == (0, 0, [])
+    (_, row) = run_json("fleet", "--project", host.folder)
+    assert (row["release"], row["version"], row["backend"], row["drifted"]) == (2, 2, "cpu", True)
+
+
+def test_devices_too_small_to_judge_alone_show_drift_together(host):
+    for number in range(3):
+        assert not send(enrol(host, f"d{number}"), frames(number, 30, light=DUSK)).status().drifted
+    assert cycle(host)[1]["outcome"] == "accepted"
+
+
+@pytest.mark.parametrize(("light", "outcome"), [(1, "no drift"), (DUSK, "accepted")])
+def test_another_models_statistics_are_ignored_and_its_images_are_used(host, day, light, outcome):
+    device = enrol(host, "late")
+    host.learn(day, "day", device="cpu", epochs=1, seed=1)
+    feed(device, frames(3, 90, light=light))
+    made = device.pack(host.folder / "made.pack")
+    lying = made.manifest.statistics.model_copy(update={"peak": 0 if light == DUSK else 9})
+    forged = Pack(made.manifest.model_copy(update={"statistics": lying}), made.samples)
+    host.exchange().write("packs/late.pack", forged.to_bytes(device.enrolment))
+    assert cycle(host)[1]["outcome"] == outcome
+
+
+def test_the_class_mix_is_the_fields_and_not_the_buffers(host):
+    device = enrol(host, "gate")
+    device.settings.change(device.state, max_samples=90)
+    skewed = frames(3, 60, CLASSES[1:], DUSK) + frames(4, 900, CLASSES[:1], DUSK)
+    labels = feed(device := Device(device.state), skewed)
+    device.sync()
+    collect(host)
+    mix = field_mix(host, host.versions.load(1), distinct_images(host, {"gate": 90}))
+    expected = [labels.count(name) / 960 for name in CLASSES]
+    np.testing.assert_allclose(mix / mix.sum(), expected, atol=0.01)
+    code, found = cycle(host)
+    assert (code, "only a few of the classes" in found["reasons"][-1]) == (3, True)
+
+
+def test_broken_cameras_are_flagged_and_change_nothing(host, published, tmp_path):
+    (tmp_path / "clean").mkdir()
+    clean = Project(shutil.copytree(published, tmp_path / "clean/project"))
+    for project in (host, clean):
+        send(enrol(project, "good"), frames(3, 90, light=DUSK))
+    black = np.random.default_rng(0).integers(3, size=(200, SIZE, SIZE, 3), dtype=np.uint8)
+    send(enrol(host, "black"), black)
+    send(enrol(host, "frozen"), frames(4, 1) * 200)
+    mad = enrol(host, "mad")  # its buffer lets anything through
+    junk = Pack(mad.pack(tmp_path / "empty.pack").manifest, [*map(encode, black), b"junk"])
+    host.exchange().write("packs/mad.pack", junk.to_bytes(mad.enrolment))
+    flagged = run_cycle(host, device="cpu").collected.flagged
+    assert {name: fault.split()[0] for name, fault in flagged.items()} == {
+        "black": "black",
+        "frozen": "frozen",
+        "mad": "blank,",
+    }
+    run_cycle(clean, device="cpu")
+    assert (
+        host.versions.record(2).contents.model_dump()
+        == clean.versions.record(2).contents.model_dump()
+    )
+
+
+@given(st.dictionaries(st.text(max_size=2), st.integers(0, 5000), min_size=1), st.integers(1, 3000))
+def test_no_device_floods_a_round(waiting, most):
+    taken = shares(waiting, Cycle(max_images=most))
+    typical = np.median([count for count in waiting.values() if count] or [0])
+    assert sum(taken.values()) <= most
+    assert all(count <= min(waiting[name], max(2 * typical, 64)) for name, count in taken.items())
+    assert bool(taken) == any(waiting.values())
+
+
+def test_a_refusal_publishes_nothing_keeps_its_samples_and_leads_to_labelling(host):
+    device = send(enrol(host, "gate"), frames(3, 80, CLASSES[:1], DUSK))
+    code, found = cycle(host)
+    assert (code, found["published"], found["advice"]) == (3, [], [])
+    assert (cycle(host)[0], len(host.versions.refusals())) == (0, 1)
+    send(device, frames(4, 20, CLASSES[:1], DUSK))
+    code, found = cycle(host)
+    assert (code, found["images"], device.sync().installed) == (3, 100, None)
+    assert "edgecdl label export --domain field" in found["advice"][0]
+
+
+@pytest.mark.parametrize("rolled_back", [False, True])
+def test_a_release_goes_to_all_only_once_the_first_devices_have_run_it(host, rolled_back):
+    first, other = send(enrol(host, "first"), frames(3, 90, light=DUSK)), enrol(host, "other")
+    host = configure(host, publish={"first": ["first"]})
+    cycle(host)
+    assert (first.sync().installed, cycle(host)[1]["published"]) == (2, [])
+    feed(first, frames(4, 5))
+    if rolled_back:
+        first.rollback()
+    first.sync()
+    cycle(host)
+    assert other.sync().installed == (None if rolled_back else 2)
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_cycle_killed_at_any_write_is_finished_by_the_next(host, tmp_path, monkeypatch):
+    send(enrol(host, "gate"), frames(3, 70, light=DUSK))
+    rename, kills = files.rename, []
+
+    def dying(source, path):
+        """Die after each kind of file's first write: so every step is redone from its middle."""
+        rename(source, path)
+        if (kind := (path.parent, path.suffix)) not in kills:
+            kills.append(kind)
+            raise Killed
+
+    monkeypatch.setattr(files, "rename", dying)
+    for _ in range(20):
+        try:
+            run_cycle(Project(host.folder), device="cpu", epochs=1)
+            break
+        except Killed:
+            continue
+    monkeypatch.undo()
+    assert len(kills) >= 8
+    with Device(tmp_path / "gate") as device:
+        device.sync()
+        status = device.status()
+    assert (status.version, status.buffer_samples) == (host.versions.current(), 0)
+    assert host.versions.record(status.version).parent == 1
+    assert host.inbox.waiting() == {}
+
+
+def test_a_second_cycle_at_once_is_turned_away(host):
+    with host.writing():
+        result = run("cycle", "--project", host.folder)
+    assert (result.exit_code, "another edgecdl process" in result.stderr) == (1, True)
+
+
+def test_the_schedule_passes_systemds_check_and_its_cron_line_runs(host):
+    folder = host.folder.rename(host.folder.with_name("50% 'off' $HOME"))
+    found = run_json("schedule", "--every", "week", "--at", "3:30", "--project", folder)
+    command = [program("systemd-analyze"), "verify", *found["units"]]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, "edgecdl" in result.stderr) == (0, False)
+    assert "OnCalendar=Sun 03:30" in Path(found["units"][1]).read_text()
+    *when, line = found["cron"].split(" ", 5)
+    assert (when, "%" in line.replace(r"\%", "")) == (["30", "3", "*", "*", "0"], False)
+    assert run(*shlex.split(line.replace(r"\%", "%"))[3:]).exit_code == 0

@@ -1,0 +1,229 @@
+"""Devices and a host, through a folder and through a real S3 server."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import fsspec
+import pytest
+from nacl.signing import SigningKey
+
+from edgecdl import Project
+from edgecdl.fleet import collect, publish, roster
+from edgecdl_runtime import Device
+from edgecdl_runtime.errors import ExchangeError
+from edgecdl_runtime.exchange import INDEX, Exchange
+from edgecdl_runtime.formats.notices import Receipt
+from tests.support import (
+    configure,
+    enrol,
+    feed,
+    frames,
+    free_port,
+    is_listening,
+    new_project,
+    program,
+    run,
+    run_json,
+    wait_until,
+)
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    folder, keys = tmp_path_factory.mktemp("s3"), {"accessKey": "edgecdl", "secretKey": "for-tests"}
+    identity = {
+        "name": "edgecdl",
+        "credentials": [keys],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    ports = {
+        f"-{part}.port{kind}": free_port()
+        for part in ("master", "volume", "filer", "s3")
+        for kind in ("", ".grpc")
+    }
+    command = [program("weed"), "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
+    command += ["-s3.config=s3.json", "-volume.max=50", "-master.volumeSizeLimitMB=16"]
+    command += ["-volume.minFreeSpace=0", "-master.telemetry=false", "-s3.port.iceberg=0"]
+    command += [f"{option}={port}" for option, port in ports.items()]
+    settings = {
+        "endpoint_url": f"http://127.0.0.1:{ports['-s3.port']}",
+        "key": keys["accessKey"],
+        "secret": keys["secretKey"],
+    }
+    with (
+        subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        try:
+            patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+            patch.setitem(fsspec.config.conf, "s3", settings)  # as FSSPEC_S3_* would set them
+            wait_until(lambda: is_listening(ports["-s3.port"]) or server.poll())
+            fsspec.filesystem("s3").mkdir("fleet")
+            yield "s3://fleet"
+        finally:
+            server.kill()
+
+
+@pytest.fixture(params=["folder", "s3"])
+def host(request, project, tmp_path):
+    """The learnt project, published."""
+    if request.param == "s3":
+        location = f"{request.getfixturevalue('s3')}/{tmp_path.name}"
+        (project.folder / "edgecdl.toml").write_text(f'exchange = "{location}"')
+    publish(project := Project(project.folder))
+    return project
+
+
+def send(device, seed, count=10):
+    feed(device, frames(seed, count))
+    return device.sync()
+
+
+def counted(project, name):
+    """Return the samples and the frames that the host has of a device."""
+    return len(project.inbox.samples(name, 1000)), project.inbox.statistics(name).count
+
+
+def test_each_sample_counts_once_however_its_pack_travels(host):
+    device, exchange = enrol(host, "gate"), host.exchange()
+    for seed in range(4):
+        send(device, seed)
+    _, first, second, third, fourth = paths = exchange.list("packs")
+    data = {path: exchange.read(path, 2**20) for path in paths}
+    exchange.write("packs/a copy.pack", data[fourth])  # duplicated, and out of order
+    exchange.write(second, data[second][:500])  # half-copied
+    exchange.remove(third)  # lost
+    found = collect(host)
+    assert (found.duplicates, len(found.set_aside), counted(host, "gate")) == (1, 1, (20, 20))
+    assert exchange.read("set-aside/1.pack", 2**20) == data[second][:500]
+
+    assert device.sync().samples == 20
+    exchange.write(first, data[first])  # replayed
+    collect(host)
+    assert counted(host, "gate") == (40, 40)
+    assert (device.sync().samples, device.status().buffer_samples) == (0, 0)
+
+
+def test_a_tampered_bundle_is_refused_and_the_next_publish_mends_it(host):
+    device = enrol(host, "gate", sync=False)
+    host.exchange().write("bundles/1.edgecdl", b"other weights")
+    result = run("device", "sync", "--state", device.state)
+    assert (result.exit_code, "altered" in result.stderr) == (1, True)
+    assert "altered" in run_json("fleet", "--project", host.folder)[1]["problems"][0]
+    assert publish(host).release == device.sync().installed == 1
+
+
+@pytest.mark.parametrize("from_an_image", [False, True])
+@pytest.mark.parametrize("collected", [False, True])
+def test_a_reflashed_device_loses_nothing(project, tmp_path, from_an_image, collected):
+    publish(project)
+    device = enrol(project, "gate")
+    send(device, 0)
+    shutil.copytree(device.state, tmp_path / "image")
+    send(device, 1)
+    if collected:
+        collect(project)
+    enrolment = project.folder.with_name("gate.json")
+    reborn = (
+        Device(tmp_path / "image") if from_an_image else Device.init(tmp_path / "new", enrolment)
+    )
+    reborn.sync()
+    send(reborn, 2)
+    collect(project)
+    assert counted(project, "gate") == (30, 30)
+
+
+def test_only_the_hosts_own_receipt_makes_a_device_forget(project):
+    publish(project)
+    device, exchange = enrol(project, "gate"), project.exchange()
+    send(device, 0)
+    names = [path.split("/")[2].removesuffix(".pack") for path in exchange.list("packs")]
+    for name, key in (("gate", SigningKey.generate()), ("other", project.registry.signing_key())):
+        exchange.write("receipts/gate.receipt", Receipt(device=name, packs=names).to_bytes(key))
+        device.sync()
+        assert device.status().buffer_samples == 10
+
+
+def test_strangers_and_revoked_devices_are_set_aside_and_stop_nothing(project, tmp_path):
+    publish(project)
+    kept, stolen = enrol(project, "kept"), enrol(project, "stolen")
+    send(stolen, 0)
+    collect(project)
+    assert run_json("revoke", "stolen", "--project", project.folder)["withdrawn"] == 10
+    send(stolen, 1)
+    send(kept, 2)
+    stranger = enrol(new_project(tmp_path / "other"), "stranger", sync=False)
+    packs = project.folder / "exchange/packs"
+    stranger.pack(packs / "stranger.pack")
+    (packs / os.fsdecode(b"\xff[*]\x1b.pack")).write_bytes(b"")
+    os.mkfifo(packs / "pipe.pack")
+    with (packs / "huge.pack").open("wb") as file:
+        file.truncate(2**40)
+    reasons = run_json("cycle", "--project", project.folder)["collected"]["set_aside"]
+    for cause in ("revoked", "another project", "is not a pack", "at most"):
+        assert sum(cause in reason for reason in reasons) == 1
+    assert "".join(reasons).isprintable()
+    assert {row.device: row.waiting_samples for row in roster(project)}["kept"] == 10
+    assert project.inbox.samples("stolen", 100) == []
+
+
+def test_a_release_goes_to_a_few_first_and_never_back_to_one_that_rejected_it(project, dusk):
+    publish(project)
+    first, other = enrol(project, "first"), enrol(project, "other")
+    project.learn(dusk, "dusk", device="cpu")
+    assert run_json("publish", "--to", "first", "--project", project.folder)["release"] == 2
+    assert (first.sync().installed, other.sync().installed) == (2, None)
+    first.rollback()
+    assert publish(project).release == 2
+    assert (first.sync().installed, other.sync().installed) == (None, 2)
+
+    project.revert(1)
+    publish(project)
+    assert (first.sync().installed, other.sync().installed) == (3, 3)
+    assert other.status().version == 1
+
+
+def test_a_restored_host_continues_above_the_exchange_and_ignores_junk(project, tmp_path):
+    publish(project)
+    device = enrol(project, "gate")
+    shutil.copytree(project.store, tmp_path / "backup")
+    assert publish(configure(project, publish={"precision": "fp16", "target": "cpu"})).release == 2
+    shutil.rmtree(project.store)
+    shutil.copytree(tmp_path / "backup", project.store)
+    run_json("cycle", "--project", project.folder)
+    assert device.sync().installed == 2
+    project.exchange().remove(INDEX)
+    project.exchange().write("bundles/999.edgecdl", b"junk")
+    assert publish(project).release == device.sync().installed == 3
+
+
+def test_pruning_spares_what_a_device_runs(project, dusk):
+    limits = {"memory": {"versions": 1}, "publish": {"bundles": 1}, "gate": {"enabled": False}}
+    project = configure(project, **limits)
+    for version in range(2, 7):
+        project.learn(dusk, "dusk", device="cpu", epochs=1)
+        if version in (2, 3, 4, 5):
+            publish(project)
+        if version == 2:
+            enrol(project, "offline")
+            collect(project)
+    assert [n for n in project.versions.numbers() if project.versions.is_pruned(n)] == [3]
+    assert project.exchange().list("bundles") == ["bundles/1.edgecdl", "bundles/4.edgecdl"]
+
+
+def test_a_stick_that_is_not_plugged_in_costs_nothing(project, tmp_path):
+    publish(project)
+    device = enrol(project, "gate")
+    feed(device, frames(0, 10))
+    result = run("device", "sync", "--exchange", tmp_path / "stick", "--state", device.state)
+    assert (result.exit_code, (tmp_path / "stick").exists()) == (1, False)
+    assert device.sync().samples == 10
+
+
+def test_an_exchanges_password_is_in_no_error():
+    with pytest.raises(ExchangeError) as caught:
+        Exchange(f"ftp://me:hunter2@127.0.0.1:{free_port()}/fleet").list("packs")
+    assert "hunter2" not in str(caught.value)

@@ -1,0 +1,112 @@
+import json
+import shutil
+from urllib.parse import unquote
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.nn.functional import normalize
+
+from edgecdl.data.sets import fingerprint
+from edgecdl.fleet import collect, publish
+from edgecdl.labelling.choice import most_useful
+from edgecdl.labelling.handoff import Task, read_answers, write_tasks
+from tests.support import enrol, feed, frames, run, run_json, snapshot
+
+
+def content(path):
+    with Image.open(path) as image:
+        return fingerprint(np.array(image).tobytes())
+
+
+@pytest.fixture
+def handed(project, dusk, tmp_path):
+    """A folder to label, and each of its files' true class."""
+    folder, where = tmp_path / "to label", ("--project", project.folder)
+    found = run_json("label", "export", dusk, "--domain", "dusk", "-n", 12, "-o", folder, *where)
+    assert (found["useful"], found["random"]) == (12, 6)
+    truth = {content(path): path.parent.name for path in dusk.rglob("*.png")}
+    return folder, {path: truth[content(path)] for path in folder.rglob("*.png")}
+
+
+def as_folders(folder, truth):
+    for path, label in truth.items():
+        path.rename(folder / label / path.name)
+    return folder
+
+
+def as_label_studio(folder, truth):
+    tasks = json.loads((folder / "tasks.json").read_text())
+    for task in tasks:
+        label = truth[folder.parent / unquote(task["data"]["image"].split("?d=")[1])]
+        answer = {"result": [{"type": "choices", "value": {"choices": [label]}}]}
+        skipped = {"was_cancelled": True, "result": [{"value": {"choices": ["nonsense"]}}]}
+        task["annotations"] = [skipped, answer]
+    (folder / "export.json").write_text(json.dumps(tasks), encoding="utf-8-sig")
+    return folder / "export.json"
+
+
+@pytest.mark.parametrize("answer", [as_folders, as_label_studio])
+def test_the_random_share_verifies_the_domain_and_the_rest_train(project, handed, answer):
+    expected = {content(path): label for path, label in handed[1].items()}
+    result = run_json(
+        "label", "import", answer(*handed), "--epochs", 8, "--project", project.folder
+    )
+    assert (result["images"], result["guard_accuracy"]["dusk"] is None) == (12, False)
+    state = project.versions.load(result["version"])
+    dusk = state.domains["dusk"]
+    assert (len(dusk.guard), state.trained_on(dusk.guard.images).any()) == (6, False)
+    for part in (dusk.guard, dusk.replay):
+        labels = [state.model.head.classes[label] for label in part.labels]
+        assert labels == [expected[key] for key in part.images.fingerprints.tolist()]
+
+
+def test_predictions_are_never_taken_for_labels_and_bad_answers_change_nothing(project, handed):
+    (folder, truth), before = handed, snapshot(project.folder)
+
+    def refusal(answers):
+        result = run("label", "import", answers, "--project", project.folder)
+        assert (result.exit_code, snapshot(project.folder)) == (1, before)
+        return result.stderr
+
+    assert "predictions do not count" in refusal(folder / "tasks.json")
+    assert "not Label Studio's export" in refusal(folder / "README.txt")
+    assert "not directly in a class's folder" in refusal(folder.parent)
+    (folder / "new").mkdir()
+    copy = shutil.copy(next(iter(truth)), folder / "new")
+    assert "keep one" in refusal(folder)
+    shutil.move(copy, folder / "new/mine.png")
+    assert "is not named as" in refusal(folder)
+    again = run("label", "export", "--domain", "dusk", "-o", folder, "--project", project.folder)
+    assert "may hold labels" in again.stderr
+
+
+def test_images_come_from_the_devices_by_default(project, tmp_path):
+    publish(project)
+    feed(device := enrol(project, "gate"), frames(3, 40, light=0.4))
+    device.sync()
+    collect(project)
+    found = run_json(
+        "label", "export", "-n", 10, "-o", tmp_path / "out", "--project", project.folder
+    )
+    assert (found["domain"], len(list(tmp_path.glob("out/*/*.png")))) == ("field", 15)
+
+
+def test_any_class_name_survives_the_round_trip(tmp_path):
+    names = ["a/b", "..", "50%2F", '<"é">', "__MACOSX", ".hidden", "why?", "$RECYCLE.BIN"]
+    tasks = [Task(frames(0, 1)[0], name, 0.5) for name in names]
+    write_tasks(tmp_path, "out", "0" * 8, tasks, names, 1)
+    answers = sorted(read_answers(tmp_path), key=lambda answer: answer.number)
+    assert [answer.label for answer in answers] == names
+    choices = ElementTree.parse(tmp_path / "label-studio.xml").iter("Choice")
+    assert [choice.get("value") for choice in choices] == names
+
+
+def test_the_useful_images_cover_each_doubtful_cluster_once():
+    torch.manual_seed(0)
+    cluster = torch.arange(200) % 5
+    embeddings = normalize(torch.eye(5)[cluster] + 0.02 * torch.randn(200, 5))
+    logits = torch.stack([20.0 * (cluster < 2), torch.zeros(200)], 1)
+    assert sorted(cluster[most_useful(embeddings, logits, 3, 0)].tolist()) == [2, 3, 4]

@@ -1,0 +1,80 @@
+"""What a few labels buy: those that `label export` chooses, against as many random ones."""
+
+import json
+import logging
+import random
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import click
+
+from edgecdl import Project, RefusedError
+from edgecdl.labelling import export_labels, import_labels
+from edgecdl_runtime.files import write_atomically
+from edgecdl_runtime.images import prepare
+from tools.benchmark.report import markdown_table
+from tools.benchmark.runner import Runner
+from tools.benchmark.setting import open_setting, setting_options
+from tools.benchmark.suite import write_listing
+
+_log = logging.getLogger("tools.labels")
+
+
+def compare(runner: Runner, count: int, seed: int) -> dict[str, float]:
+    """Adapt to the last domain without labels, then answer with the data set's own labels."""
+    suite, folder, size = runner.setting.suite, runner.folder / "labels", runner.setting.image_size
+    shutil.rmtree(folder, ignore_errors=True)
+    runner.copy_source(folder, seed)
+    project, domain, device = Project(folder / "project"), suite.domains[-1], runner.device
+    truth = {prepare(entry.path, size).tobytes(): entry.label for entry in suite.train(domain)}
+    paths = [entry.path for entry in suite.train(domain)]
+    listing = write_listing(suite.scored(domain), folder / "scored.csv")
+    with suppress(RefusedError):
+        project.adapt(paths, domain, device=device, seed=seed)
+    start, scores = project.existing(), {"no labels": project.evaluate(listing).accuracy}
+    pools: dict[str, list[Path]] = {
+        "random": random.Random(seed).sample(paths, count),
+        "chosen": paths,
+    }
+    for name, pool in pools.items():
+        project.revert(start)
+        export_labels(project, folder / name, pool, domain=domain, count=count, random=0, seed=seed)
+        for file in list((folder / name).rglob("*.png")):
+            file.rename(folder / name / truth[prepare(file, size).tobytes()] / file.name)
+        with suppress(RefusedError):
+            import_labels(project, folder / name, device=device, seed=seed)
+        scores[name] = project.evaluate(listing).accuracy
+    return scores
+
+
+@click.command()
+@setting_options
+@click.option("-n", "count", type=click.IntRange(1), default=50)
+@click.option("-s", "--seed", "seeds", type=int, multiple=True, default=[0])
+def main(count: int, seeds: list[int], device: str | None, **options: Any) -> None:
+    """Learn the first of DOMAINS, and label a few images of the last."""
+    runner = Runner(open_setting(**options), options["out"], device)
+    saved = runner.folder / f"labels-{count}.json"
+    results = json.loads(saved.read_bytes()) if saved.exists() else {}
+    for seed in seeds:
+        if str(seed) not in results:
+            results[str(seed)] = compare(runner, count, seed)
+            _log.info("seed %d: %s", seed, results[str(seed)])
+            write_atomically(saved, json.dumps(results, indent=1).encode())
+    found = [results[str(seed)] for seed in seeds]
+    rows = [
+        [
+            name,
+            *(f"{100 * run[name]:.1f}" for run in found),
+            f"{100 * mean(run[name] for run in found):.1f}",
+        ]
+        for name in found[0]
+    ]
+    click.echo(markdown_table(["labels", *(f"seed {seed}" for seed in seeds), "mean"], rows))
+
+
+if __name__ == "__main__":
+    main()
