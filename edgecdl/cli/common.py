@@ -3,14 +3,13 @@
 import json
 import os
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import click
 
-from edgecdl_runtime import ImageError, Prediction
 from edgecdl_runtime.loading import BackendName
 
 if TYPE_CHECKING:
@@ -85,24 +84,6 @@ def table(rows: Sequence[Sequence[object]]) -> str:
         "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         for row in rows
     )
-
-
-def print_predictions(
-    results: Iterable[tuple[str, int | None, Prediction | ImageError]], as_json: bool
-) -> None:
-    """Print a line for each path and frame. Unreadable ones stop nothing, but fail the command."""
-    failures = 0
-    for path, frame, result in results:
-        where = {"path": path} if frame is None else {"path": path, "frame": frame}
-        name = click.format_filename(path) + ("" if frame is None else f"#{frame}")
-        if isinstance(result, ImageError):
-            failures += 1
-            show(as_json, {**where, "error": str(result)}, f"{name}\terror: {result}")
-        else:
-            text = f"{name}\t{result.label}\t{result.confidence:.3f}" + "\tunknown" * result.unknown
-            show(as_json, {**where, **result.as_dict()}, text)
-    if failures:
-        raise ImageError(f"{failures} of the images could not be read; see the lines with `error`")
 
 
 def install_commands(paths: Sequence[Path], started: Sequence[str]) -> str:

@@ -19,10 +19,10 @@ from edgecdl.cli.common import (
     install_commands,
     json_option,
     output_option,
-    print_predictions,
     show,
     table,
 )
+from edgecdl.cli.predictions import print_predictions
 from edgecdl_runtime import Device
 from edgecdl_runtime.classifier import attempt
 from edgecdl_runtime.device.doctor import examine
@@ -137,7 +137,7 @@ def run(source: str | None, backend: BackendName, state: Path, as_json: bool) ->
         found = shots(source, stopping)
         _log.info("running version %d", opened.classifier.card.version)
         results = ((shot.path, shot.frame, attempt(opened.predict, shot.picture)) for shot in found)
-        print_predictions(results, as_json)
+        print_predictions(results, "json" if as_json else "text")
 
 
 @device.command()

@@ -12,11 +12,11 @@ from edgecdl.cli.common import (
     json_option,
     open_project,
     percent,
-    print_predictions,
     project_option,
     show,
     table,
 )
+from edgecdl.cli.predictions import print_predictions
 from edgecdl.evaluation import evaluate_export
 from edgecdl_runtime import Classifier
 from edgecdl_runtime.bench import bench as measure
@@ -29,16 +29,24 @@ from edgecdl_runtime.sources import find_images
 @click.command()
 @click.argument("model", type=PATH)
 @click.argument("inputs", type=PATH, nargs=-1, required=True)
+@click.option("--csv", "as_csv", is_flag=True, help="Print a table for a spreadsheet.")
 @backend_option
 @json_option
-def predict(model: Path, inputs: tuple[Path, ...], backend: BackendName, as_json: bool) -> None:
+def predict(
+    model: Path, inputs: tuple[Path, ...], as_csv: bool, backend: BackendName, as_json: bool
+) -> None:
     """Classify images, or folders of them, with a bundle, an .onnx file or an .engine.
 
     Example: edgecdl predict belt.edgecdl frames/ --json
     """
+    if as_csv and as_json:
+        raise click.UsageError("choose one of --csv and --json")
     paths = [image for path in inputs for image in find_images(path)]
     results = zip(paths, Classifier(model, backend).predict_all(paths), strict=True)
-    print_predictions(((str(path), None, result) for path, result in results), as_json)
+    print_predictions(
+        ((str(path), None, result) for path, result in results),
+        "csv" if as_csv else "json" if as_json else "text",
+    )
 
 
 @click.command()

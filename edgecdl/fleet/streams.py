@@ -56,7 +56,7 @@ def highest_drift(project: Project, state: State, images: Mapping[str, Images]) 
             recent = sent.recent.weighted(WINDOW / max(sent.recent.counts.sum(), WINDOW))
             scores.append(sent.peak)
         else:
-            recent = _afresh(state, own[:WINDOW])
+            recent = _afresh(state, own[: 2 * WINDOW])
         scores.append(drift(recent, known[recent.model], scatter))
         earlier = pooled.get(recent.model)
         pooled[recent.model] = earlier.merge(recent) if earlier else recent

@@ -24,6 +24,7 @@ _SPREAD = 0.9  # α: the share of an image's label that comes from its neighbour
 _GENTLE_BALANCE = 0.3  # too weak to move images that the model is sure of
 _EM_STEPS = 2
 _ITERATIONS = 20
+_POOL = 8192  # most images that neighbours are sought among, so that time grows linearly
 _CHUNK = 512  # rows of the similarity matrix in memory at a time
 
 
@@ -63,7 +64,9 @@ def pseudo_labels(
     start = balance(logits.softmax(1), strength)
     if recipe.mixture:
         start = balance(start.lerp(refit_mixture(start, features), recipe.mixture), strength)
-    return balance(propagate(start, features, config.neighbours), strength)
+    pools = -(-len(start) // _POOL)  # images are in the order of their hashes, so each is fair
+    pairs = zip(start.tensor_split(pools), features.tensor_split(pools), strict=True)
+    return balance(torch.cat([propagate(*pair, config.neighbours) for pair in pairs]), strength)
 
 
 def refit_mixture(probabilities: Tensor, features: Tensor) -> Tensor:

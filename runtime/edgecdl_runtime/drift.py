@@ -5,7 +5,7 @@ the model has met, residuals point every way and cancel. A new domain moves them
 in a direction where the known images hardly vary. With p_c the share of class c among n frames,
 μ_c their mean and m_c the GMM's, fitted to N_c images:
 
-    drift = ‖Σ p_c (μ_c − m_c)‖² / (a + b Σ p_c² + 2 (1/n + Σ p_c² / N_c))
+    drift = ‖Σ p_c (μ_c − m_c)‖² / (a + b Σ p_c² + k (1/n + Σ p_c² / N_c))
 
 The norm is Mahalanobis', scaled so that one known image lies at 1. The divisor is what needs no
 drift to explain: b allows for each class's own quirks, which average out over many classes, and
@@ -20,7 +20,7 @@ from edgecdl_runtime.gmm import Floats, Gmm
 from edgecdl_runtime.records import Array, Record
 
 MIN_FRAMES = 40
-_SHARED, _OWN = 0.04, 0.12  # a and b
+_SHARED, _OWN, _CHANCE = 0.03, 0.14, 1.5  # a, b and k
 _RANK = 64
 _IMAGES_PER_DIRECTION = 8
 _SHRINKAGE = 0.1  # of the mean variance, added in every direction
@@ -64,4 +64,4 @@ def drift(recent: Gmm, known: Gmm, scatter: Scatter) -> float:
     shares = recent.counts / frames
     shift = (shares[:, None] * (recent.means - known.means)).sum(0, keepdims=True)
     chance = 1 / frames + (shares**2 / np.maximum(known.counts, 1)).sum()
-    return float(scatter.distances(shift)[0] / (_SHARED + _OWN * (shares**2).sum() + 2 * chance))
+    return float(scatter.distances(shift)[0] / (_SHARED + _OWN * (shares**2).sum() + _CHANCE * chance))

@@ -7,6 +7,8 @@ camera's subject is often at the edge. Normalisation happens inside the model.
 import io
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +23,11 @@ Color = Literal["rgb", "bgr"]
 Region = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the frame
 WHOLE: Region = (0, 0, 1, 1)
 
+MAX_PIXELS = 250_000_000  # phones have 200 million
+if Image.MAX_IMAGE_PIXELS:  # Pillow has only this one limit, for the whole process
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+_CHANNELS = (1, 3, 4)
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
@@ -44,15 +51,38 @@ def prepare(picture: Picture, size: int, color: Color = "rgb", region: Region = 
             f"got a {type(picture).__name__}; expected a path, encoded bytes, a PIL image "
             "or a NumPy array"
         )
-    try:
+    with _reading():
         if isinstance(picture, Image.Image):
             return _resize(ImageOps.exif_transpose(picture), size, region)
-        file = io.BytesIO(picture) if isinstance(picture, bytes) else picture
-        with Image.open(file, formats=_FORMATS) as image:
+        with _open(picture, MAX_PIXELS) as image:
             least = round(size / min(region[2] - region[0], region[3] - region[1]))
             image.draft(None, (least, least))  # JPEG decodes straight to 1/2, 1/4 or 1/8 scale
             ImageOps.exif_transpose(image, in_place=True)
             return _resize(image, size, region)
+
+
+def check_size(data: bytes, limit: int) -> None:
+    """Refuse an encoded image that has more than `limit` pixels, from its header alone."""
+    with _reading():
+        _open(data, limit).close()
+
+
+def _open(file: str | os.PathLike[str] | bytes, limit: int) -> Image.Image:
+    too_large = ImageError(f"the image has over {limit // 10**6} megapixels; scale it down")
+    try:
+        image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=_FORMATS)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise too_large from None
+    if image.width * image.height > limit:
+        image.close()
+        raise too_large
+    return image
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except UnidentifiedImageError:
         raise ImageError(f"not an image in a known format ({', '.join(_FORMATS)})") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -67,16 +97,25 @@ def encode(pixels: Pixels) -> bytes:
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[..., 0]
-    is_image = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
-    if array.dtype != np.uint8 or not is_image or not array.size:
+    if kind := _misfit(array):
         raise ImageError(
-            f"got a {array.dtype} array of shape {array.shape}; expected uint8 of shape "
+            f"got a {kind} array of shape {array.shape}; expected uint8 from 0 to 255, of shape "
             "(height, width, 3) or (height, width)"
         )
+    if array.shape[2:] == (1,):
+        array = array[..., 0]
     # A camera's fourth channel is padding, often zero, so it is not read as transparency.
     return Image.fromarray(array[..., :3] if array.ndim == 3 else array)
+
+
+def _misfit(array: NDArray[Any]) -> str | None:
+    if array.dtype != np.uint8:
+        return "floating-point" if array.dtype.kind == "f" else str(array.dtype)
+    if array.ndim == 4:
+        return "batch"
+    if array.ndim == 3 and array.shape[2] not in _CHANNELS:
+        return "channels-first" if array.shape[0] in _CHANNELS else f"{array.shape[2]}-channel"
+    return None if array.ndim in (2, 3) and array.size else "flat or empty"
 
 
 def _resize(image: Image.Image, size: int, region: Region) -> Pixels:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from edgecdl_runtime.gmm import Gmm
 from edgecdl_runtime.records import Array, Record
 
-WINDOW = 100  # distinct frames after which an earlier one's weight in `recent` has fallen to 1/e
+WINDOW = 64  # distinct frames after which an earlier one's weight in `recent` has fallen to 1/e
 
 
 class Statistics(Record):

@@ -11,11 +11,12 @@ from werkzeug.exceptions import HTTPException
 from edgecdl_runtime.classifier import Prediction
 from edgecdl_runtime.device import Device
 from edgecdl_runtime.errors import EdgecdlError, InputError
-from edgecdl_runtime.images import Picture
+from edgecdl_runtime.images import Picture, check_size
 from edgecdl_runtime.server import protocol
 from edgecdl_runtime.server.metrics import Metrics
 
 MAX_BODY = 64 * 2**20
+_MAX_PIXELS = 50_000_000  # or a few small files could fill a device's memory
 _HEALTH = ("/v2/health/live", "/v2/health/ready")
 
 
@@ -37,7 +38,7 @@ def make_app(device: Device, token: str | None) -> Flask:
 
     @app.post("/predict")
     def predict() -> dict[str, Any]:
-        return metrics.predict(_upload()).as_dict()
+        return metrics.predict(_checked(_upload())).as_dict()
 
     @app.get("/metrics")
     def scrape() -> Response:
@@ -80,7 +81,7 @@ def _inference_routes(device: Device, metrics: Metrics) -> Blueprint:
     def infer(name: str, number: str | None = None) -> dict[str, Any]:
         current, length = running(name, number), request.headers.get(protocol.LENGTH_HEADER)
         asked, pictures = protocol.parse(request.get_data(), length)
-        predictions: list[Prediction] = [metrics.predict(picture) for picture in pictures]
+        predictions: list[Prediction] = list(map(metrics.predict, map(_checked, pictures)))
         return protocol.answer(asked, current, predictions)
 
     return routes
@@ -107,6 +108,12 @@ def _upload() -> Picture:
     if len(files) != 1:
         abort(400, f"the form has {len(files)} files; send one image")
     return bytes(files[0].read())
+
+
+def _checked(picture: Picture) -> Picture:
+    if isinstance(picture, bytes):
+        check_size(picture, _MAX_PIXELS)
+    return picture
 
 
 def _refusal(error: HTTPException) -> tuple[dict[str, Any], int]:

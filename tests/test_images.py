@@ -1,0 +1,149 @@
+"""One picture, saved in every way that people have it, must reach the model the same."""
+
+import csv
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from edgecdl.inputs import read_entries
+from edgecdl_runtime import ImageError
+from edgecdl_runtime.images import prepare
+from edgecdl_runtime.server import make_app
+from tests.support import SIZE, frames, run
+
+ROWS, COLUMNS = np.mgrid[:60, :90]
+COLOUR = Image.fromarray(np.dstack([4 * ROWS, 2 * COLUMNS, 250 - ROWS - COLUMNS]).astype(np.uint8))
+GREY = COLOUR.convert("L")
+DEEP = Image.fromarray(np.array(GREY, np.uint16) * 257)
+TURNS = {  # what each EXIF orientation's camera stored
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
+
+
+def turned(orientation, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return (
+        f"turned-{orientation}{suffix}",
+        COLOUR.transpose(TURNS[orientation]),
+        COLOUR,
+        {"exif": exif},
+    )
+
+
+def cut_out(image, mode):
+    """Return it with a transparent corner that hides black, and as it looks on white."""
+    hidden, seen = image.convert("RGBA"), image.convert("RGB")
+    hidden.paste((0, 0, 0, 0), (0, 0, 30, 30))
+    seen.paste("white", (0, 0, 30, 30))
+    return hidden.quantize() if mode == "P" else hidden.convert(mode), seen
+
+
+SAVED = [
+    *((f"plain{suffix}", COLOUR, COLOUR, {}) for suffix in (".JPG", ".jpeg", ".Png", ".BMP")),
+    *((f"plain{suffix}", COLOUR, COLOUR, {}) for suffix in (".tif", ".TIFF", ".webp", ".PPM")),
+    ("progressive.jpg", COLOUR, COLOUR, {"progressive": True}),
+    ("packed.tif", COLOUR, COLOUR, {"compression": "tiff_lzw"}),
+    ("phone.jpg", COLOUR, COLOUR, {"format": "MPO", "save_all": True, "append_images": [GREY]}),
+    ("misnamed.jpg", COLOUR, COLOUR, {"format": "PNG"}),
+    *((f"cmyk{suffix}", COLOUR.convert("CMYK"), COLOUR, {}) for suffix in (".jpg", ".tif")),
+    *((f"palette{suffix}", COLOUR.quantize(), COLOUR, {}) for suffix in (".png", ".bmp", ".gif")),
+    *((f"grey{suffix}", GREY, GREY.convert("RGB"), {}) for suffix in (".jpg", ".png", ".pgm")),
+    *((f"deep{suffix}", DEEP, GREY.convert("RGB"), {}) for suffix in (".png", ".tif", ".pgm")),
+    *((f"clear{suffix}", *cut_out(COLOUR, "RGBA"), {}) for suffix in (".png", ".webp", ".tif")),
+    ("clear-palette.png", *cut_out(COLOUR, "P"), {}),
+    ("clear-grey.png", *cut_out(GREY, "LA"), {}),
+    *(turned(orientation, ".jpg") for orientation in TURNS),
+    *(turned(6, suffix) for suffix in (".png", ".tif", ".webp")),
+]
+
+
+@pytest.mark.parametrize(("name", "image", "seen", "options"), SAVED, ids=[s[0] for s in SAVED])
+def test_training_and_the_device_see_the_picture_itself(tmp_path, name, image, seen, options):
+    (tmp_path / "class").mkdir()
+    image.save(path := tmp_path / "class" / name, **options)
+    (trained,) = read_entries(tmp_path, [], SIZE, None)[0].pixels().numpy()
+    with Image.open(path) as opened:
+        for picture in (path, path.read_bytes(), opened):
+            np.testing.assert_array_equal(prepare(picture, SIZE), trained)
+    assert np.abs(trained.astype(int) - prepare(seen, SIZE)).mean() < 4
+
+
+def test_a_large_jpeg_gives_nearly_the_pixels_of_the_same_frame_as_an_array():
+    frame, file = Image.fromarray(frames(0, 1)[0]).resize((1920, 1080)), io.BytesIO()
+    frame.save(file, "JPEG", quality=95)
+    assert (
+        np.abs(prepare(file.getvalue(), 224) - prepare(np.array(frame), 224).astype(int)).mean() < 2
+    )
+
+
+def test_a_grey_array_is_read_and_so_is_one_with_a_padding_channel():
+    grey, padded = np.array(GREY), np.dstack([np.array(COLOUR)[..., ::-1], 0 * np.array(GREY)])
+    for array in (grey, grey[..., None]):
+        np.testing.assert_array_equal(prepare(array, SIZE), prepare(GREY, SIZE))
+    np.testing.assert_array_equal(prepare(padded, SIZE, "bgr"), prepare(COLOUR, SIZE))
+
+
+@pytest.mark.parametrize(
+    ("array", "named"),
+    [
+        (np.array(COLOUR) / 255, "floating-point"),
+        (np.array(COLOUR, np.float32), "floating-point"),
+        (np.array(COLOUR).transpose(2, 0, 1), "channels-first"),
+        (np.array(GREY)[None], "channels-first"),
+        (np.array(COLOUR)[None], "batch"),
+        (np.array(DEEP), "uint16"),
+    ],
+)
+def test_other_arrays_are_refused_by_name(array, named):
+    with pytest.raises(ImageError, match=named):
+        prepare(array, SIZE)
+
+
+def header(width, height):
+    """A PNG that claims this size, and has no pixels."""
+    chunk = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return (
+        b"\x89PNG\r\n\x1a\n\0\0\0\r"
+        + chunk
+        + struct.pack(">I", zlib.crc32(chunk))
+        + b"\0\0\0\0IDAT"
+    )
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_the_pixel_limit_lies_above_a_phones_and_is_checked_before_decoding(device):
+    with pytest.raises(ImageError, match="truncated"):
+        prepare(header(16320, 12240), SIZE)
+    for side in (16_000, 10**6):
+        with pytest.raises(ImageError, match="over 250 megapixels"):
+            prepare(header(side, side), SIZE)
+    response = make_app(device, None).test_client().post("/predict", data=header(8000, 8000))
+    assert (response.status_code, "50 megapixels" in response.json["error"]) == (400, True)
+
+
+def test_names_stay_text_in_csv(learnt, day, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = ["=1+1.png", "@a.png", 'é, "b";=c\n.png']
+    for name in names:
+        (tmp_path / name).write_bytes((day / "rows/0.png").read_bytes())
+    (tmp_path / "+cut.png").write_bytes(b"")
+    result = run("predict", learnt / "model.onnx", ".", "--csv")
+    rows = list(csv.DictReader(io.StringIO(result.stdout_bytes.decode("utf-8-sig"))))
+    assert [(row["path"], row["predicted"], bool(row["error"])) for row in rows] == [
+        ("'+cut.png", "", True),
+        ("'=1+1.png", "rows", False),
+        ("'@a.png", "rows", False),
+        (names[2], "rows", False),
+    ]
+    assert result.exit_code == 1
