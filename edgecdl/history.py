@@ -14,7 +14,7 @@ class Round(Record):
     domain: str
     method: str
     images: int  # trained on
-    held_out: int  # guard and held-back images, with their groups and near-duplicates
+    held_out: int  # guard and held-back images, with their like, and any that the method left out
     unreadable: int
     new_classes: list[str]
     seed: int

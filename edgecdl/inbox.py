@@ -15,17 +15,18 @@ from typing import Any
 from edgecdl.history import now
 from edgecdl_runtime.database import transaction
 from edgecdl_runtime.errors import StorageError
+from edgecdl_runtime.files import sha256
 from edgecdl_runtime.formats.pack import Condition, Pack, pack_name
 from edgecdl_runtime.statistics import Statistics
 
-_RECEIPTS = 64  # names in each; a device sends an older pack again, which renews it
+_RECEIPTS = 64  # names in each, which is more than can wait on a device
 _TABLES = """
 CREATE TABLE packs (
     number INTEGER PRIMARY KEY, device TEXT, installation TEXT, counter INTEGER, name TEXT,
-    UNIQUE (device, installation, counter));
+    digest TEXT, empty INTEGER, UNIQUE (device, installation, counter, digest));
 CREATE TABLE samples (
     number INTEGER PRIMARY KEY AUTOINCREMENT, device TEXT, key BLOB, batch TEXT,
-    used INTEGER DEFAULT 0, UNIQUE (device, key));
+    used INTEGER DEFAULT 0, model TEXT, drift REAL, UNIQUE (device, key));
 CREATE TABLE images (number INTEGER PRIMARY KEY, image BLOB);
 CREATE TRIGGER together AFTER DELETE ON samples
     BEGIN DELETE FROM images WHERE number = old.number; END;
@@ -60,19 +61,30 @@ class Inbox:
         Of a pack with a `flag`, only the device's condition is kept. A device keeps `room` samples.
         """
         manifest = pack.manifest
-        identity = (manifest.device, manifest.installation)
+        mine, identity = (
+            "packs WHERE device = ? AND installation = ?",
+            (manifest.device, manifest.installation),
+        )
+        # A device that was restored from a disk image may use a counter twice, for other contents.
+        row = (*identity, manifest.counter, sha256(manifest.to_json()))
         with self._transaction() as database:
-            mine = "FROM packs WHERE device = ? AND installation = ?"
-            (highest,) = database.execute(f"SELECT max(counter) {mine}", identity).fetchone()
-            row = (*identity, manifest.counter)
-            known = database.execute(f"SELECT 1 {mine} AND counter = ?", row).fetchone()
-            database.execute(
-                "REPLACE INTO packs VALUES (NULL, ?, ?, ?, ?)", (*row, pack_name(manifest))
-            )
+            (highest,) = database.execute(f"SELECT max(counter) FROM {mine}", identity).fetchone()
+            query = f"SELECT 1 FROM {mine} AND counter = ? AND digest = ?"
+            known = database.execute(query, row).fetchone()
+            latest = highest is None or manifest.counter >= highest
+            if latest:  # an empty pack is remembered only while it is the newest
+                database.execute(f"DELETE FROM {mine} AND empty", identity)
+            if latest or not pack.is_empty:
+                database.execute(
+                    "REPLACE INTO packs (device, installation, counter, digest, name, empty) "
+                    "VALUES (?, ?, ?, ?, ?, ?)",
+                    (*row, pack_name(manifest), pack.is_empty),
+                )
             if known:
                 return None
-            _note(database, pack, flag, latest=highest is None or manifest.counter > highest)
-            return 0 if flag else _store(database, pack, room)
+            added = 0 if flag else _store(database, pack, room)
+            _note(database, pack, flag, 1 - added / room, latest=latest)
+            return added
 
     def receipts(self, device: str) -> list[str]:
         query = "SELECT name FROM packs WHERE device = ? ORDER BY number DESC LIMIT ?"
@@ -102,6 +114,19 @@ class Inbox:
             counts.setdefault(device, {})[batch] = count
         return counts
 
+    def count(self, device: str) -> int:
+        query = "SELECT count(*) FROM samples WHERE device = ? AND NOT used"
+        return int(self._rows(query, device)[0][0])
+
+    def peak(self, device: str, model: str, refused: Collection[str | None]) -> float:
+        """Return the highest drift in the packs whose samples wait, and have not been `refused`."""
+        query = (
+            "SELECT batch, max(drift) FROM samples WHERE device = ? AND model = ? AND NOT used "
+            "GROUP BY batch"
+        )
+        rows = self._rows(query, device, model)
+        return float(max((peak for batch, peak in rows if batch not in refused), default=0))
+
     def samples(self, device: str, limit: int, *, used_too: bool = False) -> list[bytes]:
         """Return the newest first."""
         query = (
@@ -123,7 +148,7 @@ class Inbox:
 
     def withdraw(self, device: str) -> int:
         """Delete all that a device has sent; return how many of its samples were waiting."""
-        waiting = sum(self.waiting().get(device, {}).values())
+        waiting = self.count(device)
         with self._transaction() as database:
             database.execute("DELETE FROM samples WHERE device = ?", (device,))
             database.execute("DELETE FROM devices WHERE name = ?", (device,))
@@ -161,8 +186,13 @@ def _statistics(database: sqlite3.Connection, device: str) -> Statistics | None:
     return Statistics.from_json(row[0], device) if row and row[0] else None
 
 
-def _note(database: sqlite3.Connection, pack: Pack, flag: str | None, *, latest: bool) -> None:
-    """Only the latest pack tells how a device is now. A late one's statistics still count."""
+def _note(
+    database: sqlite3.Connection, pack: Pack, flag: str | None, kept: float, *, latest: bool
+) -> None:
+    """Only the latest pack tells how a device is now. A late one's statistics still count.
+
+    The earlier class mix fades as its samples do, to the share `kept`.
+    """
     device, sent = pack.manifest.device, pack.manifest.statistics
     database.execute("INSERT OR IGNORE INTO devices (name) VALUES (?)", (device,))
 
@@ -177,16 +207,19 @@ def _note(database: sqlite3.Connection, pack: Pack, flag: str | None, *, latest:
             update(drift=sent.peak if sent else None, flag=flag)
     if sent and sent.count and not flag:
         held = _statistics(database, device)
+        if held:
+            held = held.model_copy(update={"distinct": kept * held.distinct})
         merged = sent.after(held) if latest or held is None else held.after(sent)
         update(statistics=merged.to_json())
 
 
 def _store(database: sqlite3.Connection, pack: Pack, room: int) -> int:
-    device, added = pack.manifest.device, 0
+    device, sent, added = pack.manifest.device, pack.manifest.statistics, 0
+    drift = (sent.model, sent.peak) if sent else (None, None)
     for image in pack.samples:
         key = hashlib.sha256(image).digest()
-        query = "INSERT OR IGNORE INTO samples (device, key) VALUES (?, ?)"
-        if (cursor := database.execute(query, (device, key))).rowcount:
+        query = "INSERT OR IGNORE INTO samples (device, key, model, drift) VALUES (?, ?, ?, ?)"
+        if (cursor := database.execute(query, (device, key, *drift))).rowcount:
             database.execute("INSERT INTO images VALUES (?, ?)", (cursor.lastrowid, image))
             added += 1
     database.execute(

@@ -2,6 +2,8 @@
 
 import csv
 import logging
+import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from edgecdl_runtime.images import SUFFIXES
 from edgecdl_runtime.sources import find_images, visible, walk
 
 _log = logging.getLogger(__name__)
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?)[ _-]?(\d*|set|data)", re.IGNORECASE)
 _PATH_COLUMNS = ("file_name", "path")
 
 
@@ -38,12 +40,21 @@ def read_listing(path: Path, known: Sequence[str] = ()) -> list[Entry]:
 
 def new_classes(labels: Iterable[str], known: Sequence[str]) -> list[str]:
     """Return the labels that are not yet classes, refusing a second spelling of any class."""
-    spellings = {name.casefold(): name for name in known}
+    spellings = {_spelling(name): name for name in known}
     new = sorted(set(labels) - set(known))
     for name in new:
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            raise InputError(f"the classes {name!r} and {other!r} differ only in case; rename one")
+        if (other := spellings.setdefault(_spelling(name), name)) != name:
+            raise InputError(
+                f"the classes {name!r} and {other!r} differ only in case, or in how a "
+                "number is written; rename one"
+            )
     return new
+
+
+def _spelling(name: str) -> str:
+    """Spreadsheets turn 01 into 1, and pandas turns 1 into 1.0."""
+    number = re.fullmatch(r"0*(\d+)(\.0+)?", name)
+    return number[1] if number else name.casefold()
 
 
 def class_name(text: str, where: str) -> str:
@@ -63,7 +74,7 @@ def _read_folders(root: Path, known: Sequence[str]) -> list[Entry]:
             "or list them in a CSV file"
         )
     folders = [child for child in children if child.is_dir()]
-    splits = [folder for folder in folders if folder.name.lower() in _SPLITS]
+    splits = [folder for folder in folders if _SPLIT.fullmatch(folder.name)]
     # A lone "train" folder of images, beside other classes, is the vehicle.
     if len(splits) > 1 or any(entry.is_dir() for split in splits for entry in visible(split)):
         raise InputError(
@@ -85,6 +96,9 @@ def _class_images(folder: Path, known: Sequence[str]) -> list[Path]:
             f"{folder} holds the class folder {inner[0].name}, so it is no class itself; "
             "name the folder that holds the class folders"
         )
+    splits = [child for child in children if _SPLIT.fullmatch(child.name) and child.is_dir()]
+    if any(entry.is_dir() for split in splits for entry in visible(split)):
+        raise InputError(f"{folder} holds splits, so it is no class; name one, such as {splits[0]}")
     files = list(walk(folder))
     others = [child for child in children if child.is_file() and child.suffix != ".db"]
     if others and not files:
@@ -95,9 +109,13 @@ def _class_images(folder: Path, known: Sequence[str]) -> list[Path]:
 def _read_csv(path: Path) -> list[Entry]:
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
-    except UnicodeDecodeError:
-        raise InputError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f'{path}, line {line}: not UTF-8 text; save it as "CSV UTF-8"') from None
     start, delimiter, columns = _find_header(path, lines)
+    for column in (*_PATH_COLUMNS, "label", "group"):
+        if columns.count(column) > 1:
+            raise InputError(f"{path}, line {start}: two columns are called {column}; rename one")
     path_column = next(column for column in _PATH_COLUMNS if column in columns)
     entries = []
     for where, cells in _rows(path, lines, start, delimiter):
@@ -108,7 +126,7 @@ def _read_csv(path: Path) -> list[Entry]:
             if not values.get(column):
                 raise InputError(f"{where}: {column} is empty; fill it in or remove the row")
         file = path.parent / values[path_column].replace("\\", "/")
-        if not file.is_file():
+        if not os.path.isfile(file):  # noqa: PTH113 - it takes a name of any length
             raise InputError(f"{where}: {file} does not exist; paths start at the CSV's folder")
         entries.append(Entry(file, class_name(values["label"], where), values.get("group", "")))
     if not entries:

@@ -1,7 +1,7 @@
 """Decide, from what a domain's devices have sent, how they make up one stream. No I/O."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import median
+from statistics import median_low
 
 import numpy as np
 import torch
@@ -12,12 +12,13 @@ from edgecdl_runtime.gmm import Gmm
 from edgecdl_runtime.statistics import Statistics
 
 _FLOOD = 50  # frames, from which a camera can be judged
-_FEWEST_CHANGES = 3
+_FEWEST_CHANGES = 2  # one visitor comes, and goes
+_MOST_JUNK = 0.9
 
 
 def flag(statistics: Statistics | None, samples: int, usable: int) -> str | None:
     """Return why a pack's camera seems broken. One that sees a little, rarely, is not."""
-    if usable < _FEWEST_CHANGES and samples > 2 * _FEWEST_CHANGES:
+    if usable < (1 - _MOST_JUNK) * samples:
         return "blank, repeated or unreadable samples"
     if statistics is None or statistics.count < _FLOOD:
         return None
@@ -32,7 +33,7 @@ def shares(waiting: Mapping[str, int], config: Cycle) -> dict[str, int]:
     ordered = sorted((count, name) for name, count in waiting.items() if count)
     if not ordered:
         return {}
-    cap = max(config.device_share * median(count for count, _ in ordered), config.min_images)
+    cap = max(config.device_share * median_low(count for count, _ in ordered), config.min_images)
     taken, room = {}, config.max_images
     for place, (count, name) in enumerate(ordered):
         taken[name] = int(min(count, cap, room // (len(ordered) - place)))

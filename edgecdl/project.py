@@ -10,6 +10,7 @@ from pathlib import Path
 
 from edgecdl import exports, methods, rounds
 from edgecdl.backbone import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, fetch
+from edgecdl.batches import Batches
 from edgecdl.config import Config
 from edgecdl.evaluation import Evaluation, score
 from edgecdl.history import Kind, Refusal, RefusedError, Round, Version, now
@@ -52,6 +53,7 @@ class Project:
         self.registry = Registry(self.store)
         self.releases = Releases(self.store)
         self.inbox = Inbox(self.store)
+        self.batches = Batches(self.store)
         self._writer: int | None = None  # the thread that holds the lock
 
     @classmethod
@@ -82,6 +84,8 @@ class Project:
             if not configured:
                 write_atomically(folder / _CONFIG_FILE, config.to_toml().encode())
             staged.rename(folder / _STORE)
+        if exchange and not is_url(exchange):
+            Path(config.exchange).mkdir(parents=True, exist_ok=True)
         return cls(folder)
 
     def learn(
@@ -128,7 +132,13 @@ class Project:
             stream = read_unlabelled(paths, self.registry, self.image_size, self.store)
             state.model.to(request.device)
             mix = class_mix(stream.statistics, self.gmms(state), len(stream.images))
-            outcome = rounds.adapt(state, request, stream.images, self.versions.pretrained(), mix)
+            outcome = rounds.adapt(
+                state,
+                request,
+                self.batches.without_random(stream.images),
+                self.versions.pretrained(),
+                mix,
+            )
             return self.conclude(state, request, outcome, stream.unreadable)
 
     def evaluate(
@@ -189,7 +199,7 @@ class Project:
         """Admit a device, and write the secret file that `device init` takes."""
         with self.writing():
             self.registry.enroll(
-                name, _domain_name(domain or _FIELD), self._location(), Path(output)
+                name, domain_name(domain or _FIELD), self._location(), Path(output)
             )
 
     def revoke(self, name: str) -> int:
@@ -248,7 +258,7 @@ class Project:
             rounds.find_method(methods.LEARN, config.learn.method)
         elif kind == "adapt":
             rounds.find_method(methods.ADAPT, config.adapt.method)
-        return rounds.Request(kind, _domain_name(domain), config, seed, choose_device(device))
+        return rounds.Request(kind, domain_name(domain), config, seed, choose_device(device))
 
     def existing(self, version: int | None = None) -> int:
         number = self.versions.current() if version is None else version
@@ -299,14 +309,14 @@ class Project:
         return version
 
     def _location(self) -> str:
-        """A folder is made if it is missing, but not its parent, which may be a disk's mount."""
+        """A missing folder is made only inside the project: any other may be an unplugged disk."""
         location = absolute(self.config.exchange, self.folder)
-        if not is_url(location) and Path(location).parent.is_dir():
-            Path(location).mkdir(exist_ok=True)
+        if not is_url(location) and Path(location).is_relative_to(self.folder.resolve()):
+            Path(location).mkdir(parents=True, exist_ok=True)
         return location
 
 
-def _domain_name(name: str) -> str:
+def domain_name(name: str) -> str:
     if not name.strip() or not name.isprintable():
         raise InputError(f"the domain name {name!r} is empty or has control characters; change it")
     return name.strip()

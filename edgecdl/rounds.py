@@ -1,7 +1,7 @@
 """One round, in memory: hold images out, run a method, ask the gate, consolidate. No I/O."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ from edgecdl.model import Witness
 from edgecdl.state import State
 from edgecdl_runtime.errors import InputError
 
-_Job = TypeVar("_Job")
+_Method = TypeVar("_Method")
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Outcome:
     """If there are reasons, the gate has refused the state, which must then be dropped."""
 
     trained: int
-    held_out: int  # guard and held-back images, with their groups and near-duplicates
+    held_out: int  # guard and held-back images, with their like, and any that the method left out
     guard_accuracy: dict[str, float | None]  # by domain; None where it has no guard images
     reasons: list[str]
 
 
-def find_method(known: Mapping[str, Callable[[_Job], None]], name: str) -> Callable[[_Job], None]:
+def find_method(known: Mapping[str, _Method], name: str) -> _Method:
     if name not in known:
         raise InputError(f"there is no method {name!r} here; choose from {', '.join(known)}")
     return known[name]
@@ -101,9 +101,10 @@ def adapt(
     evidence.note_best(state, config.gate.enabled)
     witness = Witness(model.spec, pretrained).to(model.device)
     replay, trusted = state.replay(), state.trusted()
-    gmm, _ = state.known()
-    job = AdaptJob(model, train, weights[split.train], witness, replay, trusted, gmm, config)
-    ranks.run(method, job, request.seed)
+    job = AdaptJob(
+        model, train, weights[split.train], witness, replay, trusted, *state.known(), config
+    )
+    train = ranks.run(method, job, request.seed) or train
     guards, reasons = evidence.on_guard(state), []
     if before is not None:
         found = evidence.on_stream(state, name, stream, before, witness, config.gate)

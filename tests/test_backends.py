@@ -105,6 +105,8 @@ def test_a_failed_build_names_its_cause_and_leaves_no_engine(bundle, engines):
     with pytest.raises(BackendError, match=r"cannot build the engine .*(?i:pars|deserial)"):
         engines.build(bundle.graph[:1000], bundle.manifest.card)
     assert not list(engines.folder.glob("*.engine"))
+    assert len(engines.failures(bundle.graph[:1000], bundle.manifest.card)) == 1
+    assert engines.failures(bundle.graph, bundle.manifest.card) == []
 
 
 def test_onnx_runtime_reports_to_nobody(learnt, tmp_path):

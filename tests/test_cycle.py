@@ -13,8 +13,10 @@ from edgecdl import Project
 from edgecdl.config import Cycle
 from edgecdl.fleet import collect, publish, run_cycle
 from edgecdl.fleet.streams import distinct_images, field_mix
+from edgecdl.inbox import Inbox
 from edgecdl.pooling import shares
 from edgecdl_runtime import Device, files
+from edgecdl_runtime.exchange import Exchange
 from edgecdl_runtime.formats.pack import Pack
 from edgecdl_runtime.images import encode
 from tests.support import CLASSES, SIZE, configure, enrol, feed, frames, program, run, run_json
@@ -45,7 +47,7 @@ def cycle(project):
     """Return the exit code, and what was decided for the one domain."""
     result = run("cycle", "--project", project.folder, "--device", "cpu", "--json")
     found = json.loads(result.stdout)
-    return result.exit_code, found | found["decisions"][0]
+    return result.exit_code, found | next(iter(found["decisions"]), {})
 
 
 def test_a_cycle_trains_only_on_enough_drift_and_its_release_reaches_the_devices(host):
@@ -146,13 +148,47 @@ def test_a_release_goes_to_all_only_once_the_first_devices_have_run_it(host, rol
     first, other = send(enrol(host, "first"), frames(3, 90, light=DUSK)), enrol(host, "other")
     host = configure(host, publish={"first": ["first"]})
     cycle(host)
-    assert (first.sync().installed, cycle(host)[1]["published"]) == (2, [])
-    feed(first, frames(4, 5))
+    send(other, frames(5, 90, light=0.15))  # no round may replace the trial, or build on it
+    assert (first.sync().installed, cycle(host)[1]["decisions"]) == (2, [])
+    feed(first, frames(4, 25))
     if rolled_back:
         first.rollback()
     first.sync()
     cycle(host)
     assert other.sync().installed == (None if rolled_back else 2)
+
+
+def test_a_cycle_does_not_build_on_a_persons_trial(host, day):
+    enrol(host, "first")
+    send(enrol(host, "other"), frames(3, 90, light=DUSK))
+    host.learn(day, "day", device="cpu", epochs=1, seed=1)
+    publish(host, ["first"])
+    code, found = cycle(host)
+    assert (code, found["decisions"], "on trial" in found["advice"][0]) == (0, [], True)
+    host.revert(1)
+    assert cycle(host)[1]["published"] == [{"version": 3, "release": 3, "devices": None}]
+
+
+def test_revoking_the_only_first_device_holds_releases_back_and_says_why(host):
+    send(enrol(host, "other"), frames(3, 90, light=DUSK))
+    host.revoke("camera")
+    code, found = cycle(configure(host, publish={"first": ["camera"]}))
+    assert (code, found["outcome"], "publish.first" in found["error"]) == (1, "accepted", True)
+
+
+def test_drift_that_was_refused_and_has_passed_starts_no_more_rounds(host):
+    device = send(enrol(host, "gate"), frames(3, 80, CLASSES[:1], DUSK))
+    assert cycle(host)[0] == 3
+    feed(device, frames(4, 300))
+    made = device.pack(host.folder / "passing.pack")
+    calm = made.manifest.statistics.model_copy(update={"peak": 0.0})
+    later = Pack(made.manifest.model_copy(update={"statistics": calm}), made.samples)
+    host.exchange().write("packs/later.pack", later.to_bytes(device.enrolment))
+    assert cycle(host)[1]["outcome"] == "no drift"
+
+
+def test_two_devices_share_a_round_however_much_one_sends():
+    assert shares({"flood": 2000, "quiet": 100}, Cycle()) == {"flood": 200, "quiet": 100}
 
 
 class Killed(BaseException):
@@ -170,15 +206,29 @@ def test_a_cycle_killed_at_any_write_is_finished_by_the_next(host, tmp_path, mon
             kills.append(kind)
             raise Killed
 
+    def dying_after(owner, name):
+        real = getattr(owner, name)
+
+        def call(*arguments):
+            result = real(*arguments)
+            if name not in kills:
+                kills.append(name)
+                raise Killed
+            return result
+
+        monkeypatch.setattr(owner, name, call)
+
     monkeypatch.setattr(files, "rename", dying)
-    for _ in range(20):
+    for step in ((Inbox, "add"), (Inbox, "tag"), (Inbox, "mark_used"), (Exchange, "remove")):
+        dying_after(*step)
+    for _ in range(30):
         try:
             run_cycle(Project(host.folder), device="cpu", epochs=1)
             break
         except Killed:
             continue
     monkeypatch.undo()
-    assert len(kills) >= 8
+    assert len(kills) >= 12
     with Device(tmp_path / "gate") as device:
         device.sync()
         status = device.status()

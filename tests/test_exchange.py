@@ -91,7 +91,7 @@ def test_each_sample_counts_once_however_its_pack_travels(host):
     device, exchange = enrol(host, "gate"), host.exchange()
     for seed in range(4):
         send(device, seed)
-    _, first, second, third, fourth = paths = exchange.list("packs")
+    first, second, third, fourth, _ = paths = exchange.list("packs")
     data = {path: exchange.read(path, 2**20) for path in paths}
     exchange.write("packs/a copy.pack", data[fourth])  # duplicated, and out of order
     exchange.write(second, data[second][:500])  # half-copied
@@ -134,6 +134,36 @@ def test_a_reflashed_device_loses_nothing(project, tmp_path, from_an_image, coll
     send(reborn, 2)
     collect(project)
     assert counted(project, "gate") == (30, 30)
+
+
+def test_many_syncs_between_collections_clog_nothing(project):
+    publish(project)
+    device = enrol(project, "gate")
+    for turn in range(90):
+        send(device, turn, count=1 if turn < 20 else 0)
+    assert len(project.exchange().list("packs")) == 17
+    collect(project)
+    device.sync()
+    collect(project)
+    assert counted(project, "gate") == (20, 20)
+
+
+def test_samples_still_sync_after_a_pack_by_hand_that_was_lost(project, tmp_path):
+    publish(project)
+    feed(device := enrol(project, "gate"), frames(0, 10))
+    device.pack(tmp_path / "lost.pack")
+    send(device, 1)
+    collect(project)
+    assert counted(project, "gate") == (20, 20)
+
+
+def test_a_camera_with_one_visitor_is_not_broken(project):
+    publish(project)
+    device, (empty, *visitors) = enrol(project, "gate"), frames(0, 4)
+    for visitor in visitors:
+        feed(device, [empty] * 50 + [visitor] + [empty] * 50)
+        device.sync()
+    assert (collect(project).flagged, counted(project, "gate")) == ({}, (4, 303))
 
 
 def test_only_the_hosts_own_receipt_makes_a_device_forget(project):
@@ -199,6 +229,14 @@ def test_a_restored_host_continues_above_the_exchange_and_ignores_junk(project, 
     project.exchange().write("bundles/999.edgecdl", b"junk")
     assert publish(project).release == device.sync().installed == 3
 
+    shutil.rmtree(project.folder / "exchange")  # and if the exchange was lost too
+    shutil.rmtree(project.store)
+    shutil.copytree(tmp_path / "backup", project.store)
+    project.exchange()
+    device.sync()
+    collect(project)
+    assert publish(project).release == device.sync().installed == 4
+
 
 def test_pruning_spares_what_a_device_runs(project, dusk):
     limits = {"memory": {"versions": 1}, "publish": {"bundles": 1}, "gate": {"enabled": False}}
@@ -221,6 +259,9 @@ def test_a_stick_that_is_not_plugged_in_costs_nothing(project, tmp_path):
     result = run("device", "sync", "--exchange", tmp_path / "stick", "--state", device.state)
     assert (result.exit_code, (tmp_path / "stick").exists()) == (1, False)
     assert device.sync().samples == 10
+    (project.folder / "edgecdl.toml").write_text(f'exchange = "{tmp_path / "stick"}"')
+    result = run("publish", "--project", project.folder)
+    assert (result.exit_code, (tmp_path / "stick").exists()) == (1, False)
 
 
 def test_an_exchanges_password_is_in_no_error():

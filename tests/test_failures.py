@@ -1,12 +1,15 @@
 """A device under kills, a full disk and damaged files. `tools.device.crashes` does it at length."""
 
 import random
+import re
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import edgecdl_runtime as runtime
 from edgecdl_runtime import Device
 from tests.support import feed, frames, run, run_json
 
@@ -73,9 +76,37 @@ def test_a_damaged_buffer_stops_nothing(device, day, tmp_path, seed):
         assert len(second.samples) >= 118
 
 
-def test_a_wall_clock_that_runs_backwards_changes_nothing(device, monkeypatch):
-    clock = iter(range(10**9, 0, -1000))
-    monkeypatch.setattr("time.time", lambda: next(clock))
-    for seed in range(3):
-        feed(device, frames(seed, 10))
-    assert device.status().buffer_samples == 30
+@pytest.mark.parametrize("offset", [18, 62])
+def test_a_header_that_looks_read_only_or_too_new_is_damage_too(device, offset):
+    feed(device, frames(0, 3))
+    with (device.state / "buffer.sqlite").open("r+b") as file:
+        file.seek(offset)
+        file.write(b"\x09")
+    feed(device, frames(1, 3))
+    assert (device.status().frames, (device.state / "buffer.damaged").exists()) == (3, True)
+
+
+def test_damaged_settings_are_named_and_can_be_set_again(device):
+    (device.state / "settings.json").write_bytes(b"")
+    assert "device configure" in run("device", "status", "--state", device.state).stderr
+    assert run_json("device", "configure", "--max-mib", 9, "--state", device.state)["max_mib"] == 9
+
+
+def test_polling_starves_nothing_and_an_allowance_that_is_used_up_is_reported(device):
+    device.settings.change(device.state, daily_mib=8)
+    with Device(device.state) as polled:
+        for frame in frames(0, 40):
+            polled.predict(frame)
+            assert polled.status().problems == []
+    assert (device.status().frames, device.status().buffer_samples) == (40, 40)
+    with Device(device.state) as flushed:
+        for frame in frames(1, 40):
+            feed(flushed, [frame])
+    status = Device(device.state).status()
+    assert (status.frames, "writes are used up" in status.problems[0]) == (80, True)
+
+
+def test_the_runtime_never_reads_the_wall_clock():
+    source = "".join(path.read_text() for path in Path(runtime.__file__).parent.rglob("*.py"))
+    assert "time.monotonic(" in source
+    assert not re.search(r"time\.time|datetime|localtime|gmtime|st_[acm]time|\.modified\(", source)

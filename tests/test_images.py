@@ -7,10 +7,13 @@ import zlib
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from edgecdl.inputs import read_entries
 from edgecdl_runtime import ImageError
+from edgecdl_runtime.classifier import attempt
 from edgecdl_runtime.images import prepare
 from edgecdl_runtime.server import make_app
 from tests.support import SIZE, frames, run
@@ -28,6 +31,10 @@ TURNS = {  # what each EXIF orientation's camera stored
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_270,
 }
+
+ODD_EXIF = b"Exif\0\0II*\0" + struct.pack(  # orientation 6, and a resolution that is text
+    "<IH HHII HHI4s I", 8, 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0
+)
 
 
 def turned(orientation, suffix):
@@ -64,6 +71,8 @@ SAVED = [
     ("clear-palette.png", *cut_out(COLOUR, "P"), {}),
     ("clear-grey.png", *cut_out(GREY, "LA"), {}),
     *(turned(orientation, ".jpg") for orientation in TURNS),
+    ("turned-grey.tif", GREY.transpose(TURNS[6]), GREY.convert("RGB"), {"tiffinfo": {0x0112: 6}}),
+    ("odd-tag.jpg", COLOUR.transpose(TURNS[6]), COLOUR, {"exif": ODD_EXIF}),
     *(turned(6, suffix) for suffix in (".png", ".tif", ".webp")),
 ]
 
@@ -73,10 +82,35 @@ def test_training_and_the_device_see_the_picture_itself(tmp_path, name, image, s
     (tmp_path / "class").mkdir()
     image.save(path := tmp_path / "class" / name, **options)
     (trained,) = read_entries(tmp_path, [], SIZE, None)[0].pixels().numpy()
-    with Image.open(path) as opened:
+    with path.open("rb") as file, Image.open(file) as opened:
         for picture in (path, path.read_bytes(), opened):
             np.testing.assert_array_equal(prepare(picture, SIZE), trained)
     assert np.abs(trained.astype(int) - prepare(seen, SIZE)).mean() < 4
+
+
+def grey_tiff(bits, data, photometric=1):
+    tags = {256: 2, 257: 1, 258: bits, 259: 1, 262: photometric, 273: 8, 278: 1, 279: len(data)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I8sH", 16, data, len(tags)) + entries + bytes(4)
+
+
+def test_a_deep_tiff_is_scaled_from_its_own_range_or_refused():
+    assert (prepare(grey_tiff(12, b"\xc0\x0c\x00"), SIZE) == 0xC0).all()
+    assert (prepare(grey_tiff(16, b"\x00\xc0" * 2, photometric=0), SIZE) == 0x3F).all()
+    with pytest.raises(ImageError, match="32-bit"):
+        prepare(grey_tiff(32, b"\xc0\0\0\0" * 2), SIZE)
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=300)
+@given(st.sampled_from(["JPEG", "TIFF", "WEBP", "PNG"]), st.integers(0, 300), st.binary(max_size=2))
+def test_a_damaged_header_is_never_more_than_an_unreadable_image(kind, at, junk):
+    file, (_, image, _, options) = io.BytesIO(), turned(6, "")
+    image.save(file, kind, **options)
+    file.seek(at)
+    file.write(junk)
+    found = attempt(lambda data: prepare(data, SIZE), file.getvalue())
+    assert isinstance(found, ImageError) or found.shape == (SIZE, SIZE, 3)
 
 
 def test_a_large_jpeg_gives_nearly_the_pixels_of_the_same_frame_as_an_array():

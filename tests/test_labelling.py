@@ -63,6 +63,12 @@ def test_the_random_share_verifies_the_domain_and_the_rest_train(project, handed
         assert labels == [expected[key] for key in part.images.fingerprints.tolist()]
 
 
+def test_a_round_meanwhile_does_not_use_up_the_random_share(project, handed, dusk):
+    project.adapt(dusk, "dusk", device="cpu")
+    run("label", "import", as_folders(*handed), "--epochs", 1, "--project", project.folder)
+    assert len(project.versions.load(project.existing()).domains["dusk"].guard) == 6
+
+
 def test_predictions_are_never_taken_for_labels_and_bad_answers_change_nothing(project, handed):
     (folder, truth), before = handed, snapshot(project.folder)
 

@@ -69,6 +69,40 @@ def test_system_folders_on_a_card_are_ignored(root):
     assert read_listing(root) == expected(root)
 
 
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("images/train/cat", "images/val/cat"),
+        ("train2017", "val2017"),
+        ("Training Set", "test_set"),
+    ],
+)
+def test_nor_are_splits_by_other_names_or_further_down(tmp_path, folders):
+    for name in folders:
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "a.jpg").touch()
+    with pytest.raises(InputError, match="holds splits"):
+        read_listing(tmp_path)
+
+
+def test_a_column_that_comes_twice_is_refused(root):
+    (root / "list.csv").write_text("path,label,Label\n")
+    with pytest.raises(InputError, match="line 1: two columns are called label"):
+        read_listing(root / "list.csv")
+
+
+@pytest.mark.parametrize("other", ["1.0", "01"])
+def test_one_number_written_in_two_ways_is_refused(other):
+    assert new_classes(["class10", "class2", "10", "1.5"], ["1"]) == [
+        "1.5",
+        "10",
+        "class10",
+        "class2",
+    ]
+    with pytest.raises(InputError, match="how a number is written"):
+        new_classes([other], ["1"])
+
+
 def test_two_spellings_of_a_class_are_refused():
     assert new_classes(["dog", "ant"], ["dog"]) == ["ant"]
     with pytest.raises(InputError, match="differ only in case"):

@@ -81,3 +81,11 @@ def test_a_near_duplicate_of_a_replay_image_never_becomes_a_guard_image(project,
         Image.fromarray(pixels).save(path)
     state = project.versions.load(project.learn(tmp_path / "again", "again", epochs=1).number)
     assert not Lookalikes(state.guard().images).of(state.replay().images).any()
+
+
+def test_of_a_stream_that_is_half_known_only_the_new_half_is_trained_on(project, dusk, tmp_path):
+    day = write_domain(tmp_path / "more", seed=8, per_class=40)
+    version = project.adapt([day, dusk], "dusk", device="cpu")
+    replay = project.versions.load(version.number).domains["dusk"].replay.images.pixels()
+    assert 70 < version.round.images < 110
+    assert (replay.float().mean((1, 2, 3)) < 60).float().mean() > 0.8

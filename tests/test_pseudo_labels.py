@@ -1,7 +1,9 @@
+import pytest
 import torch
 from torch.nn.functional import normalize, one_hot
 
 from edgecdl.config import LdaucidPlus
+from edgecdl.methods.looks import find_looks
 from edgecdl.methods.pseudo_labels import (
     Recipe,
     balance,
@@ -96,3 +98,13 @@ def test_means_that_would_change_many_labels_are_left_out():
 def test_a_narrow_stream_gets_the_careful_recipe():
     truth = 6 * (torch.arange(90) % 2)
     assert recipe_for(truth, truth)[0] == Recipe()
+
+
+@pytest.mark.parametrize("sizes", [(400,), (100,), (300, 90), (150, 150, 150)])
+def test_a_stream_is_split_by_its_looks_and_never_by_its_classes(sizes):
+    torch.manual_seed(0)
+    truth = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    labels, axes = torch.arange(len(truth)) % 5, torch.eye(32)
+    witnessed = 3 * axes[labels] + axes[5 + truth] + 0.15 * torch.randn(len(truth), 32)
+    found = find_looks(witnessed, labels, 5)
+    assert ((found[:, None] == found) == (truth[:, None] == truth)).all()

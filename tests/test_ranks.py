@@ -16,13 +16,15 @@ from tests.support import configure, enrol, feed, frames, free_port, new_project
 EXACT = {"precision": "fp32", "optimiser": "sgd"}
 
 
+def torchrun(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, timeout=300, check=False)
+
+
 def on_two_ranks(*arguments):
     """Return what is printed, which must be one result."""
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "edgecdl"]
-    result = subprocess.run(
-        [*command, *map(str, arguments), "--json"], capture_output=True, timeout=300, check=False
-    )
+    result = torchrun("-m", "edgecdl", *arguments, "--json")
     assert result.returncode == 0, result.stderr.decode()
     return json.loads(result.stdout)
 
@@ -52,6 +54,17 @@ def test_learn_with_hidden_patches_and_uneven_batches(day, tmp_path):
 def test_adapt_with_the_sliced_wasserstein_terms(project, dusk):
     project = configure(project, training=EXACT, adapt={"rate": 1e-3}, gate={"enabled": False})
     assert_same_round(project, "adapt", dusk, "--domain", "dusk", "--method", "ldaucid")
+
+
+def test_a_failure_on_rank_0_ends_all_the_ranks(project, dusk, tmp_path):
+    (tmp_path / "failing.py").write_text(
+        "import os\nfrom edgecdl.cli import main\nfrom edgecdl.methods.training import Trainer\n"
+        "if os.environ['RANK'] == '0':\n    Trainer.embed = lambda *_: 1 / 0\nmain()\n"
+    )
+    result = torchrun(
+        tmp_path / "failing.py", "learn", dusk, "--domain", "dusk", "--project", project.folder
+    )
+    assert (result.returncode, b"ZeroDivisionError" in result.stderr) == (1, True)
 
 
 def test_cycle(project):

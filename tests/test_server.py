@@ -98,6 +98,8 @@ def tensor(**changes):
         ("/v2/models/edgecdl/versions/9/infer", {"json": tensor()}, 404),
         (INFER, {"data": b"[" * 10**5}, 400),
         (INFER, {"data": b"\xff", "headers": {"Inference-Header-Content-Length": "x"}}, 400),
+        (INFER, {"data": b"x", "headers": {"Content-Encoding": "gzip"}}, 415),
+        (INFER, {"json": tensor(data=[[1, 2], 3])}, 400),
         (INFER, {"json": {"inputs": []}}, 400),
         (INFER, {"json": tensor() | {"outputs": [{"name": "logits"}]}}, 400),
         (INFER, {"json": tensor(datatype="FP32")}, 400),

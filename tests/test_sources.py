@@ -56,6 +56,23 @@ def test_a_truncated_video_is_named_and_fails_the_command(device, tmp_path, suff
     assert "cannot read the video" in result.stdout.splitlines()[-1]
 
 
+def test_one_damaged_frame_costs_only_itself(device, tmp_path):
+    path = write_video(tmp_path / "card.avi", frames(0, 20), "mjpeg", "yuvj420p")
+    with av.open(str(path)) as video:
+        damaged = bytes(list(video.demux())[5])
+    path.write_bytes(path.read_bytes().replace(damaged, bytes(len(damaged))))
+    result = run("device", "run", path, "--state", device.state)
+    assert (result.exit_code, device.status().frames) == (1, 19)
+
+
+@pytest.mark.parametrize("start_of_url", ["", "rtsp:/", "rtps://"])
+def test_a_mistyped_source_is_refused_and_not_repeated(device, start_of_url):
+    for command in (["configure", "--source"], ["run"]):
+        source = f"{start_of_url}me:{PASSWORD}@127.0.0.1/belt"
+        result = run("device", *command, source, "--state", device.state)
+        assert (result.exit_code, PASSWORD in result.output) == (1, False)
+
+
 def test_a_playlist_named_as_a_video_reads_no_other_file(device, tmp_path):
     write_video(tmp_path / "private.avi", frames(0, 3))
     (tmp_path / "list.avi").write_text("ffconcat version 1.0\nfile private.avi\n")

@@ -109,6 +109,17 @@ def test_a_running_device_follows_installs_and_rollbacks_and_drops_no_frame(devi
     assert running.result() == ["rows"] * device.status().frames
 
 
+def test_a_release_that_fails_to_load_once_is_tried_again(device, release, monkeypatch):
+    monkeypatch.setattr("edgecdl_runtime.device.running.SECONDS_TO_RETRY", 0)
+    Device(device.state).install(release(2))
+    with (device.state / "bundles/2.edgecdl").open("r+b", buffering=0) as file:
+        file.write(b"??")
+        assert device.status().release == 1
+        file.seek(0)
+        file.write(b"PK")
+    assert (device.status().release, device.status().problems) == (2, [])
+
+
 def test_only_two_releases_are_kept_so_one_rollback_is_possible(device, release):
     for number in (2, 3):
         device.install(release(number))

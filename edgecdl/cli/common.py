@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -41,13 +41,13 @@ def trains(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the options of a round. Under torchrun, rank 0 runs it and the rest help."""
 
     @wraps(command)
-    def on_ranks(**options: object) -> None:
+    def on_ranks(**options: Any) -> None:
         if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) < 2:
             command(**options)
             return
         from edgecdl.methods import ranks
 
-        with ranks.joined() as leads:
+        with ranks.joined(options["device"]) as leads:
             if leads:
                 command(**options)
 

@@ -26,13 +26,15 @@ from edgecdl.cli.predictions import print_predictions
 from edgecdl_runtime import Device
 from edgecdl_runtime.classifier import attempt
 from edgecdl_runtime.device.doctor import examine
+from edgecdl_runtime.device.identity import read_identity
 from edgecdl_runtime.device.services import device_units
+from edgecdl_runtime.device.settings import Settings
 from edgecdl_runtime.device.updates import Loaded
-from edgecdl_runtime.errors import EdgecdlError, MissingExtraError
+from edgecdl_runtime.errors import EdgecdlError, FormatError, MissingExtraError
 from edgecdl_runtime.exchange import absolute
 from edgecdl_runtime.files import read_file
 from edgecdl_runtime.loading import BackendName
-from edgecdl_runtime.shots import shots
+from edgecdl_runtime.shots import check_source, shots
 from edgecdl_runtime.units import write_units
 from edgecdl_runtime.urls import shown
 from edgecdl_runtime.video import is_live
@@ -111,8 +113,16 @@ def configure(state: Path, as_json: bool, **options: Any) -> None:
     if "exchange" in changes:
         changes["exchange"] = absolute(text, Path.cwd()) if (text := changes["exchange"]) else None
     if text := changes.get("source"):
+        check_source(text)
         changes["source"] = text if is_live(text) else absolute(text, Path.cwd())
-    settings = Device(state).settings
+    read_identity(state)
+    try:
+        settings = Settings.of(state)
+    except FormatError:
+        if not changes:
+            raise
+        settings = Settings()
+        _log.warning("the settings were damaged, so the others are at their defaults again")
     result = (settings.change(state, **changes) if changes else settings).model_dump(
         exclude={"schema_number"}
     )

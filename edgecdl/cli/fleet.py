@@ -135,6 +135,8 @@ def cycle(project: Path, as_json: bool, **options: Any) -> None:
     result = run_cycle(open_project(project), **options)
     show(as_json, asdict(result), "\n".join(_account(result)))
     outcomes = {decision.outcome for decision in result.decisions}
+    if result.error:
+        raise click.ClickException(f"the new version was not published: {result.error}")
     if "failed" in outcomes:
         raise click.exceptions.Exit(1)
     if "refused" in outcomes and "accepted" not in outcomes:

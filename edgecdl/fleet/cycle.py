@@ -6,6 +6,7 @@ is killed anywhere is finished by the next.
 
 import secrets
 import shlex
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -15,12 +16,13 @@ from edgecdl import rounds
 from edgecdl.data.decoding import distinct
 from edgecdl.data.sets import Images
 from edgecdl.fleet.collecting import Collected, collect
-from edgecdl.fleet.publishing import Published, check_admitted, mirror, publish
+from edgecdl.fleet.publishing import Published, mirror, publish
 from edgecdl.fleet.streams import distinct_images, field_mix, highest_drift
+from edgecdl.fleet.trials import obstacles, open_trial, promote
 from edgecdl.history import Refusal, RefusedError
 from edgecdl.pooling import shares
 from edgecdl.project import Project
-from edgecdl_runtime.errors import InputError, NumericalError
+from edgecdl_runtime.errors import EdgecdlError, InputError, NumericalError
 
 _Waiting = Mapping[str, Mapping[str | None, int]]  # samples by device and batch
 
@@ -35,38 +37,48 @@ class Decision:
     reasons: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cycled:
     collected: Collected
-    decisions: list[Decision]
-    published: list[Published]
-    advice: list[str]
+    decisions: list[Decision] = field(default_factory=list)
+    published: list[Published] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    error: str | None = None  # why what was accepted could not be published
 
 
 def run_cycle(project: Project, **options: Any) -> Cycled:
     """`options` are those of `Project.adapt`: method, epochs, device and seed."""
-    project.request("adapt", "any", **options)  # wrong options fail now, not on the day of a drift
+    request = project.request("adapt", "each", **options)
     with project.writing():
         project.existing()
-        check_admitted(project, project.config.publish.first)
-        collected = collect(project)
+        result = Cycled(collect(project))
         _settle(project)
         mirror(project, project.exchange())
-        published, advice = _promote(project)
+        if trial := open_trial(project):
+            if reasons := obstacles(project, trial):
+                return replace(result, advice=reasons)
+            result.published.append(promote(project, trial))
         domains: dict[str, dict[str, Mapping[str | None, int]]] = {}
         waiting = project.inbox.waiting()
         for name, member in project.registry.admitted().items():
             domains.setdefault(member.domain, {})[name] = waiting.get(name, {})
-        decisions = [_decide(project, name, domains[name], options) for name in sorted(domains)]
+        for name in sorted(domains):
+            own = replace(
+                request, domain=name, batch=secrets.token_hex(8), started=time.monotonic()
+            )
+            result.decisions.append(_decide(project, own, domains[name]))
+            result.advice += filter(None, [_labelling_advice(project, name)])
         _settle(project)
-        if _is_unpublished(project):
-            published.append(publish(project, project.config.publish.first))
-        advice += filter(None, (_labelling_advice(project, name) for name in sorted(domains)))
-    return Cycled(collected, decisions, published, advice)
+        try:
+            if _is_unpublished(project):
+                result.published.append(publish(project, _first_devices(project)))
+        except EdgecdlError as error:
+            result.error = str(error)
+    return result
 
 
-def _decide(project: Project, domain: str, waiting: _Waiting, options: dict[str, Any]) -> Decision:
-    config = project.config.cycle
+def _decide(project: Project, request: rounds.Request, waiting: _Waiting) -> Decision:
+    config, domain = project.config.cycle, request.domain
     counts = {device: sum(batches.values()) for device, batches in waiting.items()}
     by_device = distinct_images(project, shares(counts, config))
     count = sum(map(len, by_device.values()))
@@ -78,17 +90,17 @@ def _decide(project: Project, domain: str, waiting: _Waiting, options: dict[str,
     if 4 * new < config.min_images:  # or it would try its luck with the gate again and again
         reason = "Too few have come since these were refused."
         return Decision(domain, "too few images", count, reasons=[reason])
-    request = replace(project.request("adapt", domain, **options), batch=secrets.token_hex(8))
     state = project.versions.load(project.existing())
     state.model.to(request.device)
-    drift = round(highest_drift(project, state, by_device), 3)
+    drift = round(highest_drift(project, state, by_device, refused), 3)
     if drift <= 1:
         return Decision(domain, "no drift", count, drift)
     project.inbox.tag(waiting, str(request.batch))
     images, mix = Images.join(list(by_device.values())), field_mix(project, state, by_device)
     try:
         pretrained = project.versions.pretrained()
-        outcome = rounds.adapt(state, request, images[distinct(images)], pretrained, mix)
+        images = project.batches.without_random(images[distinct(images)])
+        outcome = rounds.adapt(state, request, images, pretrained, mix)
         return Decision(
             domain, "accepted", count, drift, project.conclude(state, request, outcome).number
         )
@@ -106,7 +118,7 @@ def _settle(project: Project) -> None:
 
 
 def _is_unpublished(project: Project) -> bool:
-    """A cycle publishes only its own work: what a person made or reverted to waits for them."""
+    """A cycle publishes only after a round of its own; a person publishes their own work."""
     current = project.existing()
     offered = (project.releases.records.get(o.release) for o in project.releases.index().offers)
     newest = max((release.version for release in offered if release), default=0)
@@ -114,28 +126,12 @@ def _is_unpublished(project: Project) -> bool:
     return is_last and current > newest and project.versions.record(current).round.batch is not None
 
 
-def _promote(project: Project) -> tuple[list[Published], list[str]]:
-    """Offer a release to all, once each device that got it first has classified frames with it."""
-    first, offer = project.config.publish.first, project.releases.index().newest()
-    if not first or offer is None or offer.devices != sorted(set(first)):
-        return [], []
-    release, contacts = project.releases.records.get(offer.release), project.inbox.contacts()
-    if release is None or release.version != project.existing():
-        return [], []
-    advice = []
-    for name in offer.devices:
-        condition = contacts[name].condition if name in contacts else None
-        sent = project.inbox.statistics(name)
-        if condition and condition.rejected == offer.release:
-            advice.append(f"{name} rolled release {offer.release} back, so it goes no further.")
-        elif not (
-            condition
-            and condition.release == offer.release
-            and sent
-            and sent.model == release.model
-        ):
-            advice.append(f"Release {offer.release} goes to all once {name} has run it.")
-    return ([], advice) if advice else ([publish(project)], [])
+def _first_devices(project: Project) -> set[str]:
+    listed = set(project.config.publish.first)
+    first = listed & set(project.registry.admitted())
+    if listed and not first:
+        raise InputError("publish.first names no enrolled device; correct it in edgecdl.toml")
+    return first
 
 
 def _labelling_advice(project: Project, domain: str) -> str | None:

@@ -21,6 +21,7 @@ from edgecdl_runtime.formats.card import Precision, Target
 from edgecdl_runtime.formats.notices import Index, Offer
 
 _log = logging.getLogger(__name__)
+_MOST_FORGOTTEN = 10_000  # releases since a backup; a device that claims more is broken
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def publish(project: Project, to: Collection[str] = ()) -> Published:
     )
     with project.writing():
         version, exchange, releases = project.existing(), project.exchange(), project.releases
-        check_admitted(project, to)
+        if unknown := set(to) - set(project.registry.admitted()):
+            raise InputError(f"{min(unknown)!r} is no enrolled device; `edgecdl fleet` lists them")
         highest = _highest(project, exchange)
         offer = _reusable(project, (version, config.precision, target), highest)
         if offer is None:
@@ -57,11 +59,6 @@ def publish(project: Project, to: Collection[str] = ()) -> Published:
         )
         mirror(project, exchange)
     return Published(version, offer.release, devices)
-
-
-def check_admitted(project: Project, names: Collection[str]) -> None:
-    if unknown := set(names) - set(project.registry.admitted()):
-        raise InputError(f"{min(unknown)!r} is no enrolled device; `edgecdl fleet` lists them")
 
 
 def mirror(project: Project, exchange: Exchange) -> None:
@@ -93,9 +90,12 @@ def _reusable(
 
 
 def _highest(project: Project, exchange: Exchange) -> int:
-    """Return the highest release in the exchange that this project has signed."""
+    """Return the highest release that this project has signed, in the exchange or on a device."""
     own, index = public_key(project.registry.signing_key()), _index_in(project, exchange)
-    highest = index.highest if index else 0
+    told = [contact.condition for contact in project.inbox.contacts().values()]
+    claims = [number or 0 for found in told for number in (found.release, found.rejected)]
+    credible = project.releases.records.next_number() + _MOST_FORGOTTEN
+    highest = max([index.highest if index else 0, *(n for n in claims if n < credible)])
     for release in reversed(_releases_in(exchange)):
         try:
             if release > highest:

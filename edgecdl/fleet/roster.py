@@ -21,7 +21,7 @@ class Row:
 
 
 def roster(project: Project) -> list[Row]:
-    contacts, waiting = project.inbox.contacts(), project.inbox.waiting()
+    contacts = project.inbox.contacts()
     versions = {n: release.version for n, release in project.releases.records.items().items()}
     rows = []
     for name, member in project.registry.members().items():
@@ -41,7 +41,7 @@ def roster(project: Project) -> list[Row]:
                 backend=_printable(told.backend) if told.backend else None,
                 drift=None if contact.drift is None else round(contact.drift, 3),
                 drifted=(contact.drift or 0) > 1,
-                waiting_samples=sum(waiting.get(name, {}).values()),
+                waiting_samples=project.inbox.count(name),
                 problems=list(
                     map(_printable, filter(None, [contact.flag, rolled_back, *told.problems]))
                 ),

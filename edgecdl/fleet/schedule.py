@@ -13,6 +13,8 @@ Period = Literal["hour", "day", "week"]
 
 _SERVICE = """Type=oneshot
 SuccessExitStatus=3
+Restart=on-failure
+RestartSec=1h
 Nice=10
 TimeoutStartSec=23h"""
 

@@ -1,6 +1,6 @@
 """A domain's waiting samples as one stream: whether it has drifted, and its images."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 
@@ -41,7 +41,9 @@ def distinct_images(
     return found
 
 
-def highest_drift(project: Project, state: State, images: Mapping[str, Images]) -> float:
+def highest_drift(
+    project: Project, state: State, images: Mapping[str, Images], refused: Collection[str | None]
+) -> float:
     """Return the highest drift on any one device, or on all of them together.
 
     A device's `recent` statistics stand for a bounded number of frames, so none outweighs the
@@ -54,7 +56,7 @@ def highest_drift(project: Project, state: State, images: Mapping[str, Images]) 
         sent = project.inbox.statistics(device)
         if sent and class_mix([sent], gmms, len(own)) is not None:
             recent = sent.recent.weighted(WINDOW / max(sent.recent.counts.sum(), WINDOW))
-            scores.append(sent.peak)
+            scores.append(project.inbox.peak(device, sent.model, refused))
         else:
             recent = _afresh(state, own[: 2 * WINDOW])
         scores.append(drift(recent, known[recent.model], scatter))

@@ -1,5 +1,6 @@
 """`label export` and `label import`."""
 
+import logging
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from edgecdl import rounds
+from edgecdl.batches import Batch
 from edgecdl.data.decoding import distinct
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.guard import NO_GROUP
@@ -16,17 +18,17 @@ from edgecdl.data.sets import Images, Labelled
 from edgecdl.fleet.streams import distinct_images
 from edgecdl.history import Version
 from edgecdl.inputs import read_unlabelled
-from edgecdl.labelling.batches import Batch, Batches
 from edgecdl.labelling.choice import most_useful
 from edgecdl.labelling.handoff import Task, read_answers, write_tasks
 from edgecdl.listing import new_classes
 from edgecdl.methods.training import choose_device, embed_all, steps_per_epoch
 from edgecdl.pooling import shares
-from edgecdl.project import PathLike, Project
+from edgecdl.project import PathLike, Project, domain_name
 from edgecdl.state import State
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.files import check_output
 
+_log = logging.getLogger(__name__)
 _MOST_CANDIDATES = 10_000
 _FEWEST_STEPS = 60  # a few labels would otherwise make too short a round
 
@@ -57,7 +59,7 @@ def export_labels(
     check_output(folder.with_name(f".{folder.name}"))
     with project.writing():
         state = project.versions.load(version := project.existing())
-        name = project.request("verify", domain or _only_domain(project, state)).domain
+        name = domain_name(domain or _only_domain(project, state))
         generator = torch.Generator().manual_seed(seed)
         images = _candidates(project, state, name, data)
         images = images[torch.randperm(len(images), generator=generator)[:_MOST_CANDIDATES]]
@@ -72,7 +74,7 @@ def export_labels(
         if not len(chosen):
             raise InputError(f"there is no image of {name} to label; name some, or run a cycle")
         chosen = chosen[distinct(chosen)]  # so a labeller cannot tell the two kinds apart
-        batch = Batches(project.store).add(Batch(name, chosen, chosen.among(drawn)))
+        batch = project.batches.add(Batch(name, chosen, chosen.among(drawn)))
     best = model.head(embed_all(model, chosen)).softmax(1).max(1)
     labels = [model.head.classes[label] for label in best.indices.tolist()]
     tasks = list(map(Task, chosen.pixels().numpy(), labels, best.values.tolist()))
@@ -93,7 +95,7 @@ def import_labels(project: Project, answers: PathLike, **options: Any) -> Versio
         raise InputError(f"{answers} mixes images of several exports; import them one at a time")
     with project.writing():
         batch, state = (
-            Batches(project.store).get(given[0].batch),
+            project.batches.get(given[0].batch),
             project.versions.load(project.existing()),
         )
         numbers = torch.tensor([answer.number for answer in given])
@@ -106,6 +108,7 @@ def import_labels(project: Project, answers: PathLike, **options: Any) -> Versio
         order = numbers.argsort()
         data, drawn = Labelled(batch.images[numbers], labels)[order], batch.random[numbers[order]]
         guard = drawn & (data.labels < len(known)) & ~state.trained_on(data.images)
+        _log.info("%d images join the guard set, and %d train", guard.sum(), (~guard).sum())
         if guard.any():
             verifying = project.request("verify", batch.domain)
             version = project.conclude(

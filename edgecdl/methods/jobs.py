@@ -8,6 +8,7 @@ from edgecdl.backbone import Weights
 from edgecdl.config import Config
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.model import Model, Witness
+from edgecdl_runtime.drift import Scatter
 from edgecdl_runtime.gmm import Gmm
 
 
@@ -42,4 +43,5 @@ class AdaptJob:
     replay: Labelled
     trusted: Tensor  # for each replay image, whether the user gave its label
     gmm: Gmm
+    scatter: Scatter
     config: Config

@@ -6,29 +6,34 @@ pseudo-label. The replay term is LDAuCID's own. At first only each class's sures
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from edgecdl.data.sets import Labelled, rank_within_class
+from edgecdl.data.sets import Images, Labelled, rank_within_class
 from edgecdl.methods import ranks
 from edgecdl.methods.jobs import AdaptJob
+from edgecdl.methods.looks import find_looks
 from edgecdl.methods.pseudo_labels import Recipe, choose_recipe, pseudo_labels
 from edgecdl.methods.retraining import retrain_head
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
+from edgecdl_runtime.drift import drift
+from edgecdl_runtime.gmm import Gmm
 
 _KEPT = (0.5, 0.95)  # share of each class that is trained on, in the first and last epochs
 _SETTLING_STEPS = 100  # a shorter round moves less, as replay has no time to undo its harm
 
 
-def adapt(job: AdaptJob) -> None:
+def adapt(job: AdaptJob) -> Images:
+    """Return the images that it has trained on."""
     model, config, own = job.model, job.config.adapt, job.config.ldaucid_plus
     trainer = Trainer(model, job.config.training)
     size = max(2, config.batch_size // 2)
-    epoch = steps_per_epoch(len(job.images), size)
     guesser = _Guesser(trainer, job)
+    epoch = steps_per_epoch(len(guesser.images), size)
     guessed = guesser.batches(size, epoch)
     replay_order = replay_batches(job.trusted, size)
 
@@ -47,42 +52,68 @@ def adapt(job: AdaptJob) -> None:
     rate = own.rate_boost * config.rate * min(1, steps / _SETTLING_STEPS) ** 0.5
     groups = [trainer.backbone_group(rate), ([model.head.rows], config.head_rate)]
     trainer.minimise("adapting", loss_at, groups, steps)
-    if guesser.recipe.broad:
+    if guesser.broad:
         guesser.refresh()
         retrain_head(job, guesser.embeddings, guesser.guesses.argmax(1))
+    return guesser.images
 
 
 class _Guesser:
-    """The stream's pseudo-labels.
+    """The stream's pseudo-labels, made for each of its looks apart.
 
-    A stream that holds most classes is balanced, and labelled afresh in every epoch. A narrow one
+    A look that holds most classes is balanced, and labelled afresh in every epoch. A narrow one
     keeps its first, gentle labels: balancing it would split one class into several.
     """
 
     def __init__(self, trainer: Trainer, job: AdaptJob) -> None:
         self._trainer, self._job = trainer, job
-        self._witnessed = Trainer(job.witness, job.config.training).embed_all(job.images)
-        self.embeddings = trainer.embed_all(job.images)
-        self.recipe = choose_recipe(self._guess, job.weights)
-        self.guesses = self._guess(self.recipe)
+        witnessed = Trainer(job.witness, job.config.training).embed_all(job.images)
+        embeddings = trainer.embed_all(job.images)
+        looks = _new_looks(job, witnessed, embeddings)
+        new = looks >= 0
+        self.images, self.embeddings = job.images[new], embeddings[new]
+        self._witnessed, self._looks = witnessed[new], looks[new]
+        self.guesses = torch.empty(len(self.images), len(job.model.head.classes))
+        self._recipes = []
+        for members in self._looks == self._looks.unique()[:, None]:
+            recipe = choose_recipe(partial(self._guess, members), job.weights[new][members])
+            self.guesses[members] = self._guess(members, recipe)
+            self._recipes.append((members, recipe))
+        self.broad = any(recipe.broad for _, recipe in self._recipes)
 
     def refresh(self) -> None:
-        self.embeddings = self._trainer.embed_all(self._job.images)
-        self.guesses = self._guess(self.recipe)
+        self.embeddings = self._trainer.embed_all(self.images)
+        for members, recipe in self._recipes:
+            if recipe.broad:
+                self.guesses[members] = self._guess(members, recipe)
 
     def batches(self, size: int, epoch: int) -> Iterator[Labelled]:
         """Yield pseudo-labelled batches, `epoch` of them for each epoch."""
         for number, share in enumerate(torch.linspace(*_KEPT, self._job.config.adapt.epochs)):
-            if number and self.recipe.broad:
+            if number and self.broad:
                 self.refresh()
             confidence, labels = self.guesses.max(1)
-            surest = rank_within_class(labels, -confidence) < share * labels.bincount()[labels]
-            chosen = Labelled(self._job.images, labels)[surest]
+            cells = labels + self.guesses.shape[1] * self._looks
+            surest = rank_within_class(cells, -confidence) < share * cells.bincount()[cells]
+            chosen = Labelled(self.images, labels)[surest]
             for batch in islice(batches(len(chosen), size), epoch):
                 yield chosen[batch]
 
     @torch.no_grad()
-    def _guess(self, recipe: Recipe) -> Tensor:
-        logits, config = self._job.model.head(self.embeddings), self._job.config.ldaucid_plus
-        guesses = pseudo_labels(logits, self.embeddings, self._witnessed, recipe, config)
+    def _guess(self, members: Tensor, recipe: Recipe) -> Tensor:
+        embeddings, config = self.embeddings[members], self._job.config.ldaucid_plus
+        logits = self._job.model.head(embeddings)
+        guesses = pseudo_labels(logits, embeddings, self._witnessed[members], recipe, config)
         return ranks.agreed(guesses).cpu()
+
+
+@torch.no_grad()
+def _new_looks(job: AdaptJob, witnessed: Tensor, embeddings: Tensor) -> Tensor:
+    """Return each image's look; −1 for a look that shows no drift, if another does."""
+    predicted, classes = job.model.head(embeddings).argmax(1).cpu(), len(job.model.head.classes)
+    looks = find_looks(witnessed.cpu(), predicted, classes)
+    known = torch.zeros(len(looks), dtype=torch.bool)
+    for members in looks == looks.unique()[:, None]:
+        own = Gmm.fit("", embeddings.cpu()[members].numpy(), predicted[members].numpy(), classes)
+        known[members] = drift(own, job.gmm, job.scatter) <= 1
+    return ranks.agreed(looks if known.all() else looks.masked_fill(known, -1))

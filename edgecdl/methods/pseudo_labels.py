@@ -17,7 +17,7 @@ from torch.nn.functional import normalize
 from edgecdl.config import LdaucidPlus
 from edgecdl.model import cosine_logits
 
-_BROAD = 0.6  # the breadth from which a stream is taken to hold most classes
+BROAD = 0.6  # the breadth from which a stream is taken to hold most classes
 _EVEN = (0.7, 0.9)  # the breadths between which the mixture's share rises from none to all
 _MOST_CHANGED = 0.15  # share of the labels that the mixture may change
 _SPREAD = 0.9  # α: the share of an image's label that comes from its neighbours
@@ -45,7 +45,7 @@ def choose_recipe(label: Callable[[Recipe], Tensor], weights: Tensor | None = No
     """
     gentle = label(Recipe())
     evenness = breadth(gentle.argmax(1), gentle.shape[1], weights)
-    if evenness < _BROAD:
+    if evenness < BROAD:
         return Recipe()
     balanced, mixed = (label(Recipe(True, share)).argmax(1) for share in (0, 1))
     safe = (balanced != mixed).float().mean() <= _MOST_CHANGED

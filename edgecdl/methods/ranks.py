@@ -17,25 +17,31 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from edgecdl.methods.jobs import AdaptJob, LearnJob
-from edgecdl_runtime.errors import EdgecdlError
+from edgecdl_runtime.errors import EdgecdlError, InputError
 
 _Job = TypeVar("_Job", LearnJob, AdaptJob)
+_Result = TypeVar("_Result")
 _PATIENCE = timedelta(days=1)  # while rank 0 decodes, gates or exports
+_UNFINISHED: list[object] = []  # the method that the other ranks are still in
 
 
 @contextmanager
-def joined() -> Iterator[bool]:
+def joined(device: str | None) -> Iterator[bool]:
     """Yield whether this process is to run the command. The others have served it by then."""
+    if device not in (None, "cpu", "cuda"):
+        raise InputError("under torchrun each rank takes its own GPU; use --device cuda, or cpu")
     backend = "gloo"
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if device != "cpu" and torch.cuda.is_available():
+        if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
+            raise InputError("each rank needs a GPU of its own; lower torchrun's --nproc-per-node")
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         backend = "cpu:gloo,cuda:nccl"
     distributed.init_process_group(backend, timeout=_PATIENCE)
     if distributed.get_rank() == 0:
         try:
             yield True
         finally:
-            with suppress(RuntimeError):  # a rank that has died must not hide the first error
+            if not _UNFINISHED:  # or the others are in a collective, and torchrun must end them
                 _broadcast(None)
     else:
         while (task := _broadcast(None)) is not None:
@@ -45,10 +51,18 @@ def joined() -> Iterator[bool]:
     distributed.destroy_process_group()
 
 
-def run(method: Callable[[_Job], None], job: _Job, seed: int) -> None:
-    if _size() > 1:
-        _broadcast((method, job, seed))
-    _run_seeded(method, job, seed)
+def run(method: Callable[[_Job], _Result], job: _Job, seed: int) -> _Result:
+    if _size() == 1:
+        return _run_seeded(method, job, seed)
+    _UNFINISHED.append(method)
+    _broadcast((method, job, seed))
+    try:
+        result = _run_seeded(method, job, seed)
+    except EdgecdlError:  # these follow from gathered values, so every rank has met the same
+        _UNFINISHED.pop()
+        raise
+    _UNFINISHED.pop()
+    return result
 
 
 def share(count: int) -> Tensor:
@@ -115,7 +129,7 @@ def _broadcast(task: object) -> Any:
     return torch.load(io.BytesIO(sent[0]), place, weights_only=False)  # as collectives do
 
 
-def _run_seeded(method: Callable[[_Job], None], job: _Job, seed: int) -> None:
+def _run_seeded(method: Callable[[_Job], _Result], job: _Job, seed: int) -> _Result:
     """Seed the generators that a method uses; the caller's are put back."""
     device = job.model.device
     gpus = [device.index] if device.type == "cuda" else []
@@ -123,4 +137,4 @@ def _run_seeded(method: Callable[[_Job], None], job: _Job, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             torch.cuda.default_generators[gpu].manual_seed(seed)
-        method(job)
+        return method(job)

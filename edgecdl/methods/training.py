@@ -59,15 +59,23 @@ def steps_per_epoch(count: int, batch_size: int) -> int:
     return max(1, math.ceil(count / batch_size))
 
 
-@torch.no_grad()
-def embed_all(model: Model, images: Images, *, mixed: bool = False) -> Tensor:
+def embed_all(model: Model, images: Images) -> Tensor:
     """Return the images' embeddings (N, D), on the model's device."""
+    return _finite(_embed(model, images, mixed=False))
+
+
+@torch.no_grad()
+def _embed(model: Model, images: Images, *, mixed: bool) -> Tensor:
     embeddings = torch.empty(len(images), model.spec.width, device=model.device)
     starts = range(0, len(images), _EMBED_BATCH)
     for start in tqdm(starts, "embedding", unit="batch", leave=False, disable=None):
         part = slice(start, start + _EMBED_BATCH)
         with _autocast(model.device, mixed):
             embeddings[part] = model.embed(images[part].pixels().to(model.device))
+    return embeddings
+
+
+def _finite(embeddings: Tensor) -> Tensor:
     if not embeddings.isfinite().all():
         raise NumericalError("the model's output is not finite; lower the learning rate")
     return embeddings
@@ -134,8 +142,8 @@ class Trainer:
         return ranks.gather(own, len(pixels))
 
     def embed_all(self, images: Images) -> Tensor:
-        own = embed_all(self.model, images[ranks.share(len(images))], mixed=self.mixed)
-        return ranks.gather(own, len(images))
+        own = _embed(self.model, images[ranks.share(len(images))], mixed=self.mixed)
+        return _finite(ranks.gather(own, len(images)))
 
     def backbone_group(self, rate: float) -> tuple[list[nn.Parameter], float]:
         """Return the backbone's parameters, and `rate` scaled to their size by a power of two.

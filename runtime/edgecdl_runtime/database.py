@@ -22,6 +22,8 @@ def transaction(path: Path, tables: str) -> Iterator[sqlite3.Connection]:
     with closing(sqlite3.connect(path, timeout=30, isolation_level=None)) as database:
         database.executescript("PRAGMA synchronous = EXTRA; PRAGMA secure_delete = FAST")
         (schema,) = database.execute("PRAGMA user_version").fetchone()
+        if schema not in range(256):
+            raise sqlite3.DatabaseError("its header is damaged")
         if schema > _SCHEMA:
             raise FormatError(f"{path} has the newer schema {schema}; upgrade edgecdl")
         if schema == 0:

@@ -64,4 +64,6 @@ def drift(recent: Gmm, known: Gmm, scatter: Scatter) -> float:
     shares = recent.counts / frames
     shift = (shares[:, None] * (recent.means - known.means)).sum(0, keepdims=True)
     chance = 1 / frames + (shares**2 / np.maximum(known.counts, 1)).sum()
-    return float(scatter.distances(shift)[0] / (_SHARED + _OWN * (shares**2).sum() + _CHANCE * chance))
+    return float(
+        scatter.distances(shift)[0] / (_SHARED + _OWN * (shares**2).sum() + _CHANCE * chance)
+    )

@@ -9,11 +9,12 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from edgecdl_runtime.errors import ImageError, InputError, first_line
 
@@ -27,6 +28,15 @@ MAX_PIXELS = 250_000_000  # phones have 200 million
 if Image.MAX_IMAGE_PIXELS:  # Pillow has only this one limit, for the whole process
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _CHANNELS = (1, 3, 4)
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
 SUFFIXES = frozenset(
@@ -51,42 +61,67 @@ def prepare(picture: Picture, size: int, color: Color = "rgb", region: Region = 
             f"got a {type(picture).__name__}; expected a path, encoded bytes, a PIL image "
             "or a NumPy array"
         )
-    with _reading():
-        if isinstance(picture, Image.Image):
-            return _resize(ImageOps.exif_transpose(picture), size, region)
-        with _open(picture, MAX_PIXELS) as image:
-            least = round(size / min(region[2] - region[0], region[3] - region[1]))
-            image.draft(None, (least, least))  # JPEG decodes straight to 1/2, 1/4 or 1/8 scale
-            ImageOps.exif_transpose(image, in_place=True)
-            return _resize(image, size, region)
+    if isinstance(picture, Image.Image):
+        with _reading():
+            return _resize(_upright(picture), size, region)
+    with _opened(picture, MAX_PIXELS) as image:
+        least = round(size / min(region[2] - region[0], region[3] - region[1]))
+        image.draft(None, (least, least))  # JPEG decodes straight to 1/2, 1/4 or 1/8 scale
+        return _resize(_upright(image), size, region)
 
 
 def check_size(data: bytes, limit: int) -> None:
     """Refuse an encoded image that has more than `limit` pixels, from its header alone."""
-    with _reading():
-        _open(data, limit).close()
-
-
-def _open(file: str | os.PathLike[str] | bytes, limit: int) -> Image.Image:
-    too_large = ImageError(f"the image has over {limit // 10**6} megapixels; scale it down")
-    try:
-        image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=_FORMATS)
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise too_large from None
-    if image.width * image.height > limit:
-        image.close()
-        raise too_large
-    return image
+    with _opened(data, limit):
+        pass
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _opened(source: str | os.PathLike[str] | bytes, limit: int) -> Iterator[Image.Image]:
+    """Pillow is given a file, never a name: it maps a named TIFF to memory, and turns it wrong."""
+    with (
+        _reading(limit),
+        io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file,
+        Image.open(file, formats=_FORMATS) as image,
+    ):
+        if image.width * image.height > limit:
+            raise Image.DecompressionBombError
+        yield image
+
+
+@contextmanager
+def _reading(limit: int = MAX_PIXELS) -> Iterator[None]:
     try:
         yield
+    except ImageError:
+        raise
     except UnidentifiedImageError:
         raise ImageError(f"not an image in a known format ({', '.join(_FORMATS)})") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ImageError(f"cannot read the image: {first_line(error)}") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ImageError(f"the image has over {limit // 10**6} megapixels; scale it down") from None
+    except Exception as error:  # a damaged file can make a decoder raise anything
+        raise ImageError(f"cannot read the image: {first_line(error)}") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Return it in 8 bits. Pillow's own turning also rewrites the EXIF, and fails on odd tags."""
+    image.load()  # this turns a TIFF, and drops its tag
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if image.mode.startswith(("I", "F")):
+        image = _from_deep_grey(image)
+    return image if turn is None else image.transpose(turn)
+
+
+def _from_deep_grey(image: Image.Image) -> Image.Image:
+    """Scale what `convert` would clip to white."""
+    if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
+        kind = "floating-point" if image.mode == "F" else "signed or 32-bit"
+        raise ImageError(f"the image has {kind} pixels; save it with 8 or 16 bits")
+    tags = getattr(image, "tag_v2", {})
+    (bits,) = tags.get(ExifTags.Base.BitsPerSample, (16,))
+    grey = (np.asarray(image) >> (bits - 8)).astype(np.uint8)
+    is_inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+    return Image.fromarray(~grey if is_inverted else grey)
 
 
 def encode(pixels: Pixels) -> bytes:
@@ -122,13 +157,9 @@ def _resize(image: Image.Image, size: int, region: Region) -> Pixels:
     if region != WHOLE:
         left, top, right, bottom = np.multiply(region, image.size * 2)
         image = image.crop((int(left), int(top), math.ceil(right), math.ceil(bottom)))
-    if image.mode == "F":
-        raise ImageError("the image has floating-point pixels; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    return np.array(image.resize((size, size), Image.Resampling.BILINEAR, reducing_gap=2.0))
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
+    image = image.resize((size, size), Image.Resampling.BILINEAR, reducing_gap=2.0)
+    if mode == "RGBA":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    return np.array(image)

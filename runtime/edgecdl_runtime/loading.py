@@ -76,7 +76,9 @@ def _of_bundle(bundle: Bundle, options: Options) -> tuple[Card, _Openers]:
 
 def _openers(graph: bytes, card: Card, options: Options) -> _Openers:
     openers: _Openers = {
-        "tensorrt": lambda: TensorRT.of_graph(graph, card, options.cache or user_cache()),
+        "tensorrt": lambda: TensorRT.of_graph(
+            graph, card, options.cache or user_cache(), insist=options.backend == "tensorrt"
+        ),
         "cuda": lambda: OnnxRuntime(graph, "cuda"),
         "cpu": lambda: OnnxRuntime(graph, "cpu", options.threads),
     }

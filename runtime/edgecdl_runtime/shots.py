@@ -1,16 +1,18 @@
 """One run of pictures from any source: a folder, an image, a video, a camera or a stream."""
 
+import os
+import re
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from edgecdl_runtime.errors import ImageError, MissingExtraError
+from edgecdl_runtime.errors import ImageError, InputError, MissingExtraError
 from edgecdl_runtime.images import Picture
 from edgecdl_runtime.sources import VIDEO_SUFFIXES, find_images, is_video
 from edgecdl_runtime.urls import shown
-from edgecdl_runtime.video import is_live, live_frames, video_frames
+from edgecdl_runtime.video import check_scheme, is_live, live_frames, video_frames
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,18 @@ class Shot:
     picture: Picture | ImageError
 
 
+def check_source(source: str) -> None:
+    """A camera need not be there yet. A mistyped URL is not repeated, as it may hold a password."""
+    check_scheme(source)
+    if not is_live(source) and not os.path.exists(source):  # noqa: PTH110 - it takes any text
+        name = "the source" if re.search("[:@]", source) else source
+        raise InputError(
+            f"{name} does not exist; name a folder, a file, a camera or an rtsp:// URL"
+        )
+
+
 def shots(source: str, stopping: threading.Event) -> Iterator[Shot]:
+    check_source(source)
     if is_live(source):
         return (Shot(shown(source), *frame) for frame in live_frames(source, stopping))
     files = find_images(Path(source), VIDEO_SUFFIXES)

@@ -21,6 +21,8 @@ def service(description: str, command: list[str], settings: str) -> str:
     program, *arguments = (f'"{word.translate(_ESCAPES)}"' for word in command)
     return f"""[Unit]
 Description={description}
+Wants=network-online.target
+After=network-online.target remote-fs.target
 StartLimitIntervalSec=0
 
 [Service]

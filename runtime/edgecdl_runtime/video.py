@@ -27,14 +27,24 @@ def is_live(source: str) -> bool:
     return is_url(source) or source.startswith(("/dev/video", "/dev/v4l/"))
 
 
+def check_scheme(source: str) -> None:
+    if is_url(source) and source.partition("://")[0].lower() not in _SCHEMES:
+        raise InputError(
+            f"{shown(source)} is no camera; its scheme is none of {', '.join(_SCHEMES)}"
+        )
+
+
 def video_frames(path: Path) -> Iterator[Pixels]:
-    """Yield every frame of a file, upright. Damage raises `ImageError` where it is met."""
-    av, count = _av(), 0
+    """Yield every frame of a file that can be read, upright. Damage then raises `ImageError`."""
+    av, count, damaged = _av(), 0, 0
     try:
         options = {"format_whitelist": _FILE_FORMATS}
         with av.open(f"file:{path}", container_options=options, metadata_errors="ignore") as video:
             promised, reached = _seconds(video), 0.0
             for frame in _decoded(video):
+                if frame is None:
+                    damaged += 1
+                    continue
                 count += 1
                 reached = max(reached, (frame.time or 0) + frame.duration * (frame.time_base or 0))
                 yield _pixels(frame)
@@ -42,14 +52,12 @@ def video_frames(path: Path) -> Iterator[Pixels]:
         raise ImageError(f"cannot read the video after {count} frames: {error.strerror}") from None
     if not count or 0 < reached < 0.9 * promised:
         raise ImageError(f"cannot read the video after {count} frames: it is cut short")
+    if damaged:
+        raise ImageError(f"cannot read the video whole: {damaged} damaged frames were skipped")
 
 
 def live_frames(source: str, stopping: threading.Event) -> Iterator[tuple[int, Pixels]]:
     """Yield the newest frame and its number whenever asked, until `stopping` is set."""
-    if is_url(source) and source.partition("://")[0].lower() not in _SCHEMES:
-        raise InputError(
-            f"{shown(source)} is no camera; its scheme is none of {', '.join(_SCHEMES)}"
-        )
     receiver, taken = _Receiver(source), None
     try:
         while not stopping.is_set():
@@ -69,6 +77,7 @@ class _Receiver:
     def __init__(self, source: str) -> None:
         self.newest: tuple[int, Any] = (-1, None)
         self.fresh = threading.Event()
+        self._trouble: str | None = None
         self._av, self._source, self._stopping = _av(), source, threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -78,6 +87,7 @@ class _Receiver:
         self._thread.join(1)  # a silent source is not waited for
 
     def _run(self) -> None:
+        """Only changes are logged: a camera may be down for weeks, or give one picture a time."""
         pause = _PAUSES[0]
         while not self._stopping.is_set():
             before = self.newest[0]
@@ -87,8 +97,9 @@ class _Receiver:
             except Exception as error:  # noqa: BLE001 - and its full text would quote the URL
                 cause = getattr(error, "strerror", None) or type(error).__name__
             pause = _PAUSES[0] if self.newest[0] > before else min(2 * pause, _PAUSES[1])
-            if not self._stopping.is_set():
-                _log.warning("%s: %s; trying again in %g s", shown(self._source), cause, pause)
+            if cause != self._trouble and not self._stopping.is_set():
+                _log.warning("%s: %s; trying again", shown(self._source), cause)
+            self._trouble = cause
             self._stopping.wait(pause)
 
     def _receive(self) -> None:
@@ -99,8 +110,10 @@ class _Receiver:
             timeout=_SILENCE,
             metadata_errors="ignore",
         ) as stream:
-            _log.info("%s: connected", shown(self._source))
-            for frame in _decoded(stream):
+            for count, frame in enumerate(filter(None, _decoded(stream))):
+                if count == 1:
+                    _log.info("%s: connected", shown(self._source))
+                    self._trouble = None
                 if self._stopping.is_set():
                     return
                 self.newest = (self.newest[0] + 1, frame)
@@ -116,8 +129,13 @@ def _seconds(container: Any) -> float:
 
 
 def _decoded(container: Any) -> Iterator[Any]:
+    """Yield the frames, and None for each packet that is damaged."""
     for stream in container.streams.video[:1]:
-        yield from container.decode(stream)
+        for packet in container.demux(stream):
+            try:
+                yield from packet.decode()
+            except _av().FFmpegError:
+                yield None
 
 
 def _pixels(frame: Any) -> Pixels:

@@ -1,7 +1,7 @@
 """Kill a device at random moments, and fail each of its writes in turn. It must come through.
 
 After each, the device must start, run a whole model no older than the last that was installed,
-and hold every sample that it had reported as committed.
+and sync every sample that it had reported as committed.
 """
 
 import json
@@ -15,9 +15,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
+from nacl.signing import SigningKey
 
 from edgecdl_runtime import Device, EdgecdlError
 from edgecdl_runtime.device.buffer import Buffer
+from edgecdl_runtime.formats.archive import public_key
+from edgecdl_runtime.formats.enrolment import Enrolment
+from edgecdl_runtime.formats.pack import Pack
 from edgecdl_runtime.sources import find_images
 
 _TASKS = ("run", "pack", "sync", "install")
@@ -52,11 +56,12 @@ def prepare(project: Path, out: Path, images: list[Path]) -> None:
     from edgecdl import Project
 
     shutil.rmtree(out / "start", ignore_errors=True)
-    start = out / "start"
+    (start := out / "start").mkdir(0o700, parents=True)
     copy = Project(shutil.copytree(project, start / "project"))
     for number in (1, 2):
         copy.export(start / f"{number}.edgecdl")
     copy.enroll("crashes", start / "enrolment.json")
+    (start / "project.key").write_bytes(bytes(copy.registry.signing_key()))
     shutil.rmtree(copy.folder)
     (start / "exchange").mkdir()
     with Device.init(start / "state", start / "enrolment.json") as device:
@@ -77,11 +82,21 @@ def launch(out: Path, task: str, images: list[Path], *prefix: str) -> subprocess
     )
 
 
+def delivered(trial: Path) -> set[bytes]:
+    """Return the samples of the packs in the exchange, opened as the host would."""
+    key = SigningKey((trial / "project.key").read_bytes())
+    device = public_key(Enrolment.read(trial / "enrolment.json").signing_key())
+    files = (trial / "exchange").rglob("*.pack")
+    packs = [Pack.from_bytes(file.read_bytes(), str(file), key, lambda _: device) for file in files]
+    return {sample for pack in packs for sample in pack.samples}
+
+
 def verify(out: Path, before: tuple[int, set[bytes]], image: Path) -> None:
     trial, (release, samples) = out / "trial", before
     with Device(trial / "state", "cpu") as device:
         status = device.status()
-        kept = set(device.pack(trial / "after.pack").samples)
+        device.sync(trial / "exchange")
+        kept = delivered(trial)
         device.predict(image)
     reported = max((int(link.readlink().name) for link in trial.glob("reported-*")), default=0)
     allowed = {release + 1} if (trial / "installed").is_symlink() else {release, release + 1}

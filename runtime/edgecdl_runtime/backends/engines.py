@@ -36,21 +36,32 @@ class Engines:
         found = sorted(self.folder.glob(f"*-{self._key(graph, card)}.engine"))
         return found[-1].read_bytes() if found else None
 
+    def failures(self, graph: bytes, card: Card) -> list[str]:
+        """Return the cause of each build of this engine that has failed."""
+        path = self.folder / f"{self._key(graph, card)}.failed"
+        return path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+
     def build(self, graph: bytes, card: Card) -> bytes:
         self.folder.mkdir(parents=True, exist_ok=True)
         _log.info("building a TensorRT engine; this can take minutes")
-        before = self.find(graph, card)
+        before, key = self.find(graph, card), self._key(graph, card)
         with FileLock(self.folder / ".lock"):  # two builds at once would spoil their timings
             if (found := self.find(graph, card)) and found != before:
                 return found  # another process built it meanwhile
             timing = self.folder / f"{self._machine_key}.timing"
             known = timing.read_bytes() if timing.exists() else b""
-            engine, timings = _build_apart(graph, card.image_size, known)
+            try:
+                engine, timings = _build_apart(graph, card.image_size, known)
+            except BackendError as error:
+                timing.unlink(missing_ok=True)  # it may be the cause
+                causes = "\n".join([*self.failures(graph, card)[-_KEPT:], str(error)])
+                write_atomically(self.folder / f"{key}.failed", causes.encode())
+                raise
             write_atomically(timing, timings)
             older = sorted(self.folder.glob("[0-9]*-*.engine"))
             serial = int(older[-1].name.split("-")[0]) + 1 if older else 1
-            write_atomically(self.folder / f"{serial:06}-{self._key(graph, card)}.engine", engine)
-            for path in older[: 1 - _KEPT]:
+            write_atomically(self.folder / f"{serial:06}-{key}.engine", engine)
+            for path in (*older[: 1 - _KEPT], *self.folder.glob("*.failed")):
                 path.unlink()
             remove_partial_files(self.folder)
         return engine

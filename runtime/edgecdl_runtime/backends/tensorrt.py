@@ -13,6 +13,7 @@ from edgecdl_runtime.formats.card import Card
 from edgecdl_runtime.gmm import Floats
 from edgecdl_runtime.images import Pixels
 
+_TRIES = 3  # a build takes minutes, and `auto` would repeat it at every start
 _JETPACK_RELEASE = Path("/etc/nv_tegra_release")
 
 
@@ -70,7 +71,7 @@ class TensorRT:
         self._lock = threading.Lock()
 
     @classmethod
-    def of_graph(cls, graph: bytes, card: Card, cache: Path) -> "TensorRT":
+    def of_graph(cls, graph: bytes, card: Card, cache: Path, *, insist: bool) -> "TensorRT":
         """Take the graph's engine from `cache`; build it if it is not there or does not load."""
         engines = Engines(cache, describe_machine())
         if engine := engines.find(graph, card):
@@ -78,6 +79,8 @@ class TensorRT:
                 return cls(engine)
             except BackendError:
                 pass
+        if not insist and len(causes := engines.failures(graph, card)) >= _TRIES:
+            raise BackendError(f"{causes[-1]}, {_TRIES} times; --backend tensorrt tries again")
         return cls(engines.build(graph, card))
 
     def run(self, images: Pixels) -> tuple[Floats, Floats]:

@@ -6,6 +6,7 @@ threads and processes may share a buffer. A damaged file is set aside, and a new
 """
 
 import hashlib
+import os
 import secrets
 import shutil
 import sqlite3
@@ -33,7 +34,8 @@ from edgecdl_runtime.thumbnails import CELLS
 MAX_WAITING_PACKS = 16
 LEFT_FREE = 64 * MIB  # of the disk, which samples never take
 _COMMIT_BYTES = 96 * 1024  # the pages that any commit may touch, with their journal
-_SAMPLES_SHARE = 0.9  # of the allowance; the rest is kept for statistics and packs
+# How far each may draw on the allowance, so that the later ones are never starved.
+ON_REQUEST, _FOR_SAMPLES, ROUTINE, AT_EXIT = 0.5, 0.8, 0.9, 1.0
 _TABLES = """
 CREATE TABLE samples (
     number INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB, label TEXT, role TEXT, score REAL,
@@ -82,17 +84,25 @@ class Buffer:
                 raise sqlite3.DatabaseError(verdict)
 
     def add(
-        self, offered: Sequence[Sample], statistics: Statistics, frames: int, backend: str
+        self,
+        offered: Sequence[Sample],
+        statistics: Statistics,
+        frames: int,
+        backend: str,
+        share: float = ROUTINE,
     ) -> Contents | None:
-        """Count frames, and write the samples that the caps allow. None: it can afford nothing."""
+        """Count frames, and write the samples that the caps allow.
+
+        Return None, having written nothing, if even that would pass `share` of the allowance.
+        """
         with self._transaction() as database:
             before = _contents(database)
             allowance = before.totals.allowance.at(time.monotonic(), self.settings)
             allowance = allowance.plus(commit_bytes(statistics))
-            if allowance.spent > burst(self.settings):
+            if allowance.spent > share * burst(self.settings):
                 return None
             room = min(
-                _SAMPLES_SHARE * burst(self.settings) - allowance.spent,
+                _FOR_SAMPLES * burst(self.settings) - allowance.spent,
                 shutil.disk_usage(self._path).free - LEFT_FREE,
             )
             selection = Selection(self.settings, before.samples)
@@ -110,11 +120,17 @@ class Buffer:
             )
             return _contents(database)
 
+    def is_spent(self, totals: Totals) -> bool:
+        """Whether the allowance is too low even to count frames."""
+        spent = totals.allowance.at(time.monotonic(), self.settings).spent
+        return spent + commit_bytes(totals.statistics) > ROUTINE * burst(self.settings)
+
     def seal(self, device: str, condition: Condition, *, by_hand: bool) -> Pack:
         """Make the next pack, of what has come since the last.
 
-        One made by hand has every sample, and waits for no receipt. While too many wait, a pack
-        tells only the device's condition, and the buffer goes on choosing.
+        One made by hand has every sample. It waits like any other, in case it is lost, but only
+        until the next such. While too many wait, a pack tells only the device's condition, and the
+        buffer goes on choosing.
         """
         with self._transaction() as database:
             totals = _totals(database)
@@ -134,9 +150,12 @@ class Buffer:
             )
             query = "SELECT coalesce(max(number), 0) FROM samples"
             last = totals.packed if held else database.execute(query).fetchone()[0]
-            samples = _images(database, 1 if by_hand else totals.packed + 1, last)
-            if not by_hand and (samples or (statistics and statistics.count)):
-                row = (pack_name(manifest), totals.packed + 1, last, manifest.to_json())
+            first = 0 if by_hand else totals.packed + 1
+            pack = Pack(manifest, _images(database, first, last))
+            if by_hand:
+                database.execute("DELETE FROM packs WHERE first = 0")
+            if not pack.is_empty:
+                row = (pack_name(manifest), first, last, manifest.to_json())
                 database.execute("INSERT INTO packs VALUES (?, ?, ?, ?)", row)
             _save(
                 database,
@@ -146,7 +165,7 @@ class Buffer:
                 allowance=totals.allowance.plus(2 * commit_bytes(totals.statistics)),
                 statistics=statistics.restarted() if statistics else totals.statistics,
             )
-            return Pack(manifest, samples)
+            return pack
 
     def waiting_pack(self, name: str) -> Pack:
         """Make a pack again, less any samples that have had to give way to newer ones."""
@@ -174,7 +193,7 @@ class Buffer:
                 with transaction(self._path, _TABLES) as database:
                     yield database
             except sqlite3.Error as error:
-                if isinstance(error, sqlite3.OperationalError) and _is_the_disks(error):
+                if _is_the_disks(error, self._path):
                     raise StorageError(
                         f"the buffer cannot be written ({error}); free some space in "
                         f"{self._path.parent}, or check its disk"
@@ -186,9 +205,12 @@ class Buffer:
                 ) from None
 
 
-def _is_the_disks(error: sqlite3.OperationalError) -> bool:
-    """Python 3.10 gives no error codes. A damaged table of tables is also an operational error."""
-    return any(word in str(error) for word in ("disk", "unable to open", "readonly", "locked"))
+def _is_the_disks(error: sqlite3.Error, path: Path) -> bool:
+    """Python 3.10 gives no error codes. A damaged header can also make a file read-only."""
+    if "readonly" in str(error):
+        return not os.access(path, os.W_OK)
+    named = any(word in str(error) for word in ("disk", "unable to open", "locked"))
+    return named and isinstance(error, sqlite3.OperationalError)
 
 
 def _written(sample: Sample) -> int:

@@ -3,6 +3,7 @@
 import platform
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
@@ -11,10 +12,10 @@ from edgecdl_runtime.backends.tensorrt import describe_gpu
 from edgecdl_runtime.device.identity import IDENTITY
 from edgecdl_runtime.device.run import Device
 from edgecdl_runtime.device.settings import MIB
-from edgecdl_runtime.device.sync import find_offer
-from edgecdl_runtime.errors import BackendError, EdgecdlError, InputError, first_line
+from edgecdl_runtime.device.sync import LOCK, find_offer
+from edgecdl_runtime.errors import BackendError, BusyError, EdgecdlError, InputError, first_line
 from edgecdl_runtime.exchange import PACKS
-from edgecdl_runtime.files import write_atomically
+from edgecdl_runtime.files import sole_writer, write_atomically
 from edgecdl_runtime.loading import BackendName
 from edgecdl_runtime.video import is_live
 
@@ -117,8 +118,9 @@ def _exchange(device: Device) -> str:
     try:
         exchange = device.exchange()
         offer = find_offer(exchange, device.enrolment)
-        exchange.write(probe := f"{PACKS}/{device.enrolment.device}/.probe", b"")
-        exchange.remove(probe)
+        with suppress(BusyError), sole_writer(device.state, LOCK):  # or a sync is writing now
+            exchange.write(probe := f"{PACKS}/{device.enrolment.device}/.probe", b"")
+            exchange.remove(probe)
     except EdgecdlError as error:
         raise InputError(
             f"{error} (`edgecdl device configure --exchange` sets it; a device whose packs are "

@@ -11,7 +11,7 @@ from collections import deque
 from itertools import groupby
 
 from edgecdl_runtime.device.allowance import seconds_to_earn
-from edgecdl_runtime.device.buffer import Buffer, Contents, commit_bytes
+from edgecdl_runtime.device.buffer import ROUTINE, Buffer, Contents, commit_bytes
 from edgecdl_runtime.device.selection import Selection
 from edgecdl_runtime.device.sieve import Frame, Sieve
 from edgecdl_runtime.drift import drift
@@ -64,7 +64,7 @@ class Recorder:
             self._pause = min(2 * self._pause, max(_LONGEST_PAUSE, affordable / _STATISTICS_SHARE))
             self._due = time.monotonic() + self._pause
 
-    def commit(self) -> None:
+    def commit(self, share: float = ROUTINE) -> None:
         """Write what has been gathered. If that fails, it stays in memory for the next time."""
         self._sift()
         with self._committing:
@@ -78,7 +78,7 @@ class Recorder:
             if statistics is None:
                 return
             try:
-                contents = self._buffer.add(offered, statistics, frames, self._backend)
+                contents = self._buffer.add(offered, statistics, frames, self._backend, share)
                 self.problem = None
             except (EdgecdlError, OSError) as error:
                 contents = None

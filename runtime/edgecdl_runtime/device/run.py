@@ -9,7 +9,7 @@ from typing import Any
 from edgecdl_runtime.classifier import Classifier, Prediction
 from edgecdl_runtime.device import sync
 from edgecdl_runtime.device.background import Repeater
-from edgecdl_runtime.device.buffer import Buffer
+from edgecdl_runtime.device.buffer import AT_EXIT, ON_REQUEST, Buffer
 from edgecdl_runtime.device.identity import create_identity, read_identity
 from edgecdl_runtime.device.recorder import Recorder
 from edgecdl_runtime.device.running import Running
@@ -84,7 +84,7 @@ class Device:
     def status(self, *, thorough: bool = True) -> Status:
         """Unless `thorough`, it reports the last commit, and does not search for damage."""
         if thorough:
-            self.flush()
+            self._recorder.commit(ON_REQUEST)  # or polling would leave nothing for samples
         loaded = self._running.refresh() if thorough else self._running.loaded
         contents, problems = inspect(self.state, self._buffer, thorough=thorough)
         problems += filter(None, [self._recorder.problem, *self._running.problems])
@@ -114,7 +114,7 @@ class Device:
     def sync(self, exchange: PathLike | None = None) -> sync.Synced:
         """Install the newest release on offer, and send packs. A refused bundle stops no pack."""
         opened, installed, problems = self.exchange(exchange), None, []
-        with sole_writer(self.state, "sync.lock"):
+        with sole_writer(self.state, sync.LOCK):
             try:
                 installed = self._update(opened)
             except (FormatError, BackendError, OSError) as error:
@@ -130,6 +130,7 @@ class Device:
         return self._running.switch(lambda: self._updates.install(data, origin)).release
 
     def _condition(self, problems: list[str]) -> Condition:
+        self.flush()
         status = self.status()
         return Condition(
             release=status.release,
@@ -153,4 +154,4 @@ class Device:
 def _finish(threads: list[Repeater], recorder: Recorder) -> None:
     for thread in threads:
         thread.stop()
-    recorder.commit()
+    recorder.commit(AT_EXIT)

@@ -2,12 +2,14 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 
 from edgecdl_runtime.device.updates import Loaded, Updates
 from edgecdl_runtime.errors import EdgecdlError, InputError
 
 _log = logging.getLogger(__name__)
+SECONDS_TO_RETRY = 600  # a release that did not load, perhaps for lack of memory
 
 
 class Running:
@@ -18,6 +20,7 @@ class Running:
         self.problems: list[str] = []
         self._updates = updates
         self._stamp: object = None
+        self._retry_at = 0.0
         self._lock = threading.Lock()
 
     def get(self) -> Loaded:
@@ -32,8 +35,10 @@ class Running:
         """Take up what another process has installed or rolled back to."""
         with self._lock:
             stamp = self._updates.stamp()
-            if stamp != self._stamp or self.loaded is None:
+            retry = self.problems and time.monotonic() >= self._retry_at
+            if stamp != self._stamp or self.loaded is None or retry:
                 self._stamp, self.problems = stamp, self._load_newest()
+                self._retry_at = time.monotonic() + SECONDS_TO_RETRY
             return self.loaded
 
     def switch(self, change: Callable[[], Loaded]) -> Loaded:

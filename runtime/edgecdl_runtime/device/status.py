@@ -63,6 +63,11 @@ def inspect(state: Path, buffer: Buffer, *, thorough: bool) -> tuple[Contents, l
             f"the disk is full ({free // MIB} MiB are free), so no samples are stored; free some "
             f"space in {state}"
         )
+    if buffer.is_spent(contents.totals):
+        problems.append(
+            "the day's writes are used up, so frames go unrecorded; flush less often, or raise "
+            "`edgecdl device configure --daily-mib`"
+        )
     if buffer.damaged.exists():
         problems.append(
             f"a damaged buffer was set aside; check the disk, and delete {buffer.damaged}"

@@ -11,6 +11,9 @@ from edgecdl_runtime.formats.enrolment import Enrolment
 from edgecdl_runtime.formats.notices import Index, Offer, Receipt
 from edgecdl_runtime.formats.pack import Condition, pack_name
 
+LOCK = "sync.lock"
+_CONDITION = "condition"  # the name of an empty pack, so that each replaces the last
+
 
 @dataclass(frozen=True)
 class Synced:
@@ -50,12 +53,17 @@ def upload(
     if _is_rewound(contents.totals.installation, contents.totals.counter, there | received):
         buffer.renew_installation()
 
-    def send(made: pack.Pack) -> int:
-        exchange.write(pack_path(device, pack_name(made.manifest)), made.to_bytes(enrolment))
+    def send(made: pack.Pack, *, resent: bool) -> int:
+        name = _CONDITION if made.is_empty and not resent else pack_name(made.manifest)
+        exchange.write(pack_path(device, name), made.to_bytes(enrolment))
         return len(made.samples)
 
-    sent = [send(buffer.waiting_pack(name)) for name in contents.waiting if name not in there]
-    return [*sent, send(buffer.seal(device, condition, by_hand=False))]
+    sent = [
+        send(buffer.waiting_pack(name), resent=True)
+        for name in contents.waiting
+        if name not in there
+    ]
+    return [*sent, send(buffer.seal(device, condition, by_hand=False), resent=False)]
 
 
 def _received(exchange: Exchange, enrolment: Enrolment) -> set[str]:

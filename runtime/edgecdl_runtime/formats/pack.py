@@ -56,6 +56,12 @@ class Pack:
     manifest: PackManifest
     samples: list[bytes]  # encoded images, at the model's size
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it tells only the device's condition, and so needs no receipt."""
+        statistics = self.manifest.statistics
+        return not self.samples and not (statistics and statistics.count)
+
     def to_bytes(self, enrolment: Enrolment) -> bytes:
         members = {f"{_SAMPLES}{index}.jpg": data for index, data in enumerate(self.samples)}
         members[MANIFEST] = self.manifest.to_json()

@@ -89,6 +89,8 @@ def _inference_routes(device: Device, metrics: Metrics) -> Blueprint:
 
 def _admit(token: str | None) -> None:
     """With no token, keep web pages out: a browser on this machine could fill the buffer."""
+    if request.headers.get("Content-Encoding", "identity") != "identity":
+        abort(415, "send the request uncompressed")
     if token is None:
         host = request.host.rsplit(":", 1)[0] if request.host[-1:] != "]" else request.host
         if "Origin" in request.headers or not is_loopback(host):

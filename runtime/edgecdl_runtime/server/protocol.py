@@ -3,6 +3,7 @@
 import base64
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -15,6 +16,7 @@ from edgecdl_runtime.images import Picture
 MODEL = "edgecdl"
 LENGTH_HEADER = "Inference-Header-Content-Length"
 MAX_BATCH = 64
+_MAX_JSON = 16 * 2**20  # parsing takes some thirty times as much memory
 _TYPES = {"label": "BYTES", "confidence": "FP32", "unknown": "BOOL", "embedding": "FP32"}
 
 
@@ -53,6 +55,10 @@ def parse(body: bytes, json_length: str | None) -> tuple[Request, Sequence[Pictu
     """`image` is RGB pixels (N, height, width, 3), or N encoded files: in JSON, as base64."""
     try:
         split = int(json_length or len(body))
+        if split > _MAX_JSON:
+            raise ValueError(
+                f"its JSON has over {_MAX_JSON:,} bytes; send the image as binary data"
+            )
         asked = Request.model_validate_json(body[:split])
         (image,) = asked.inputs
         if image.shape[0] > MAX_BATCH:
@@ -81,9 +87,10 @@ def answer(asked: Request, version: str, predictions: Sequence[Prediction]) -> d
 def _pixels(image: _Input, binary: bytes) -> list[Picture]:
     if image.shape[3:] != [3]:
         raise ValueError(f"the shape is {image.shape}, not [images, height, width, 3]")
-    if image.data and isinstance(image.data[0], list):
-        raise ValueError("give the pixels as one flat list")
-    data = binary if image.data is None else bytes(image.data)
+    values = image.data or []
+    while values and isinstance(values[0], list):
+        values = list(chain.from_iterable(values))
+    data = binary if image.data is None else bytes(values)
     return list(np.frombuffer(data, np.uint8).reshape(image.shape))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images
 from edgecdl.objects import Objects
 from edgecdl_runtime.errors import InputError
@@ -50,6 +51,13 @@ class Batches:
             f"these images ({name}) are not from this project's last {KEPT} `label export`s; give "
             "their folders to `edgecdl learn`"
         )
+
+    def without_random(self, images: Images) -> Images:
+        """Leave out what is to become guard images, so that no round trains on it meanwhile."""
+        batches = [self.get(record.name) for record in self._newest()]
+        if not batches:
+            return images
+        return images[~Lookalikes(images).of(Images.join([b.images[b.random] for b in batches]))]
 
     def _newest(self) -> list[_Record]:
         return list(self._records.items().values())[-KEPT:]
