@@ -57,7 +57,7 @@ def score(
 
 def evaluate_export(model: Path, data: Path, backend: BackendName = "auto") -> Evaluation:
     """Score an exported model, run as a device would run it."""
-    classifier = Classifier(model, backend)
+    classifier = Classifier.for_many(model, backend)
     entries = read_listing(data, classifier.card.classes)
     labels, predicted = [], []
     results = classifier.predict_all(entry.path for entry in entries)

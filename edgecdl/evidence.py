@@ -12,7 +12,7 @@ from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.gate import GuardEvidence, StreamEvidence
 from edgecdl.methods.duct import class_centres
-from edgecdl.methods.pseudo_labels import breadth
+from edgecdl.methods.pseudo_labels import breadth, short_margin
 from edgecdl.methods.training import classify, embed_all, logits_of
 from edgecdl.model import Model
 from edgecdl.state import State
@@ -79,7 +79,7 @@ def on_stream(
 ) -> StreamEvidence:
     after, classes = classify(state.model, stream), len(state.model.head.classes)
     held, changed = stream.among(state.domains[name].held_back), after != before.labels
-    spread = breadth(after, classes, before.weights)
+    spread = breadth(after, classes, before.weights) - short_margin(len(stream))
     asked = changed.nonzero()[: _WITNESSED if spread < config.min_breadth else 0, 0]
     votes = _nearest_class(witness, _labelled(state), stream[asked])
     return StreamEvidence(

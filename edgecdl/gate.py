@@ -38,7 +38,7 @@ class GuardEvidence:
 @dataclass(frozen=True)
 class StreamEvidence:
     guarded: int  # guard images of its domain, in the classes that the candidate predicts
-    breadth: float  # of the candidate's predictions, from 0 (one class) to 1 (all equally)
+    breadth: float  # of the candidate's predictions, less a margin if the stream is short
     held_back: int
     held_back_breadth: tuple[float, float]  # the current version's, then the candidate's
     overturned: float  # share of the images that the current version was sure of, now changed

@@ -42,7 +42,8 @@ def predict(
     if as_csv and as_json:
         raise click.UsageError("choose one of --csv and --json")
     paths = [image for path in inputs for image in find_images(path)]
-    results = zip(paths, Classifier(model, backend).predict_all(paths), strict=True)
+    classifier = (Classifier if len(paths) == 1 else Classifier.for_many)(model, backend)
+    results = zip(paths, classifier.predict_all(paths), strict=True)
     print_predictions(
         ((str(path), None, result) for path, result in results),
         "csv" if as_csv else "json" if as_json else "text",

@@ -18,6 +18,7 @@ from edgecdl.config import LdaucidPlus
 from edgecdl.model import cosine_logits
 
 BROAD = 0.6  # the breadth from which a stream is taken to hold most classes
+_SHORT = 16  # over the number of images
 _EVEN = (0.7, 0.9)  # the breadths between which the mixture's share rises from none to all
 _MOST_CHANGED = 0.15  # share of the labels that the mixture may change
 _SPREAD = 0.9  # α: the share of an image's label that comes from its neighbours
@@ -45,11 +46,20 @@ def choose_recipe(label: Callable[[Recipe], Tensor], weights: Tensor | None = No
     """
     gentle = label(Recipe())
     evenness = breadth(gentle.argmax(1), gentle.shape[1], weights)
-    if evenness < BROAD:
+    if evenness < BROAD + short_margin(len(gentle)):
         return Recipe()
     balanced, mixed = (label(Recipe(True, share)).argmax(1) for share in (0, 1))
     safe = (balanced != mixed).float().mean() <= _MOST_CHANGED
     return Recipe(True, float(np.interp(evenness, _EVEN, (0, 1))) if safe else 0.0)
+
+
+def short_margin(count: int) -> float:
+    """Return how much broader a short stream must look.
+
+    A long tail that the model errs on looks like an even stream that it errs on. A few images
+    have too little to gain for that risk.
+    """
+    return min(_SHORT / count, 0.25)
 
 
 def pseudo_labels(

@@ -65,8 +65,9 @@ def bench(model: Path, picture: bytes, seconds: float, backend: BackendName, thr
         classifier.predict(picture)
     times = [_time_stages(classifier, frame) for frame in _repeated(picture, seconds)]
     p50, p99 = 1000 * np.quantile(times, [0.5, 0.99], axis=0)
+    many = classifier if threads else Classifier.for_many(model, backend)
     started = time.perf_counter()
-    count = sum(1 for _ in classifier.predict_all(_repeated(picture, seconds)))
+    count = sum(1 for _ in many.predict_all(_repeated(picture, seconds)))
     throughput = count / (time.perf_counter() - started)
     startup, memory = _start_up(model, picture, backend, threads)
     return Bench(

@@ -15,7 +15,8 @@ from edgecdl_runtime.gmm import Floats
 from edgecdl_runtime.images import Color, Picture, prepare
 from edgecdl_runtime.loading import BackendName, Options, load
 
-_WORKERS = min(os.cpu_count() or 1, 8)
+_CORES = os.cpu_count() or 1
+_WORKERS = min(_CORES, 8)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,13 @@ class Classifier:
         model = model_path if isinstance(model_path, Bundle) else Path(model_path)
         self.card, choice = load(model, Options(backend, threads, Path(cache) if cache else None))
         self.backend, self.backend_reason = choice.backend, choice.reason
+
+    @classmethod
+    def for_many(
+        cls, model_path: str | os.PathLike[str], backend: BackendName = "auto"
+    ) -> "Classifier":
+        """Return one for `predict_all`: a core does more with its own image than with a share."""
+        return cls(model_path, backend, threads=_CORES // _WORKERS)
 
     def predict(self, image: Picture, color: Color = "rgb") -> Prediction:
         """Classify a path, encoded bytes, a PIL image or a uint8 array in the order `color`."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import click
+import numpy as np
 import timm
 import torch
 from PIL import Image
@@ -34,7 +35,7 @@ class Contender:
     command: list[object]  # a whole process, less its image
 
 
-def write_frames(data: Path, folder: Path) -> list[Path]:
+def write_frames(data: Path, folder: Path, quality: int) -> list[Path]:
     """Tile real images into 1080p frames: enlarged ones would be too smooth and decode quickly."""
     entries, side = read_listing(data), 216
     for number in range(_FRAMES):
@@ -42,7 +43,7 @@ def write_frames(data: Path, folder: Path) -> list[Path]:
         for cell in range(45):
             with Image.open(entries[(45 * number + cell) * 7 % len(entries)].path) as tile:
                 frame.paste(tile.resize((side, side)), (cell % 9 * side, cell // 9 * side))
-        frame.save(folder / f"{number}.jpg", quality=90)
+        frame.save(folder / f"{number}.jpg", quality=quality)
     return [folder / f"{number}.jpg" for number in range(_FRAMES)]
 
 
@@ -62,7 +63,9 @@ def contenders(project: Project, folder: Path, threads: int) -> dict[str, Conten
             project.export(path, precision=precision)
         ours = Classifier(path, "cpu", threads=threads)
         command = ["-m", "edgecdl", "predict", "--backend", "cpu", path]
-        found[f"edgecdl {precision}"] = Contender(ours.predict, partial(_all, ours), command)
+        found[f"edgecdl {precision}"] = Contender(
+            ours.predict, partial(_all, Classifier.for_many(path, "cpu")), command
+        )
     return found
 
 
@@ -94,12 +97,13 @@ def whole_process(command: list[object]) -> tuple[float, float]:
 @click.argument("data", type=PATH)
 @click.option("--out", type=PATH, required=True, help="For the frames and the exports.")
 @click.option("--turns", type=click.IntRange(1), default=5)
-def main(project: Path, data: Path, out: Path, turns: int) -> None:
+@click.option("--quality", type=click.IntRange(1, 100), default=90, help="Of the JPEGs.")
+def main(project: Path, data: Path, out: Path, turns: int, quality: int) -> None:
     """Time a PROJECT of 224 px on every core, with frames made from the labelled DATA."""
     if Project(project).versions.backbone.image_size != SIZE:
         raise click.ClickException(f"the rivals run at {SIZE} px, so the project must too")
     out.mkdir(parents=True, exist_ok=True)
-    frames = write_frames(data, out)
+    frames = write_frames(data, out, quality)
     field = contenders(Project(project), out, len(os.sched_getaffinity(0)))
     found: dict[str, list[tuple[float, ...]]] = {name: [] for name in field}
     for _ in range(turns):
@@ -111,16 +115,8 @@ def main(project: Path, data: Path, out: Path, turns: int) -> None:
             found[name].append(
                 (1000 * latency, rate, *whole_process([*contender.command, frames[0]]))
             )
-    rows = [
-        [
-            name,
-            *(
-                f"{median(column):.{places}f}"
-                for column, places in zip(zip(*figures, strict=True), (1, 1, 2, 0), strict=True)
-            ),
-        ]
-        for name, figures in found.items()
-    ]
+    medians = {name: np.median(figures, axis=0) for name, figures in found.items()}
+    rows = [[name, *(f"{figure:.4g}" for figure in row)] for name, row in medians.items()]
     click.echo(markdown_table(["", "ms an image", "images/s", "process, s", "process, MB"], rows))
     click.echo(f"\nThe frames are {median(path.stat().st_size for path in frames) / 1000:.0f} kB.")
 

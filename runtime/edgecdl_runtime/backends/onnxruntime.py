@@ -2,6 +2,7 @@
 
 import io
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any, Literal
 
 from edgecdl_runtime.errors import BackendError, MissingExtraError, first_line
@@ -27,7 +28,8 @@ def open_session(graph: bytes, name: Literal["cpu", "cuda"] = "cpu", threads: in
     options.log_severity_level = 4  # failures reach us as exceptions
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle between frames
-    options.add_session_config_entry("session.x64quantprecision", "1")  # or AVX2's INT8 overflows
+    if not _has_vnni():  # INT8 would overflow; with VNNI it does not, and this halves its speed
+        options.add_session_config_entry("session.x64quantprecision", "1")
     try:
         session = onnxruntime.InferenceSession(graph, options, [provider], enable_fallback=False)
     except Exception as error:  # its errors share no base class
@@ -36,6 +38,11 @@ def open_session(graph: bytes, name: Literal["cpu", "cuda"] = "cpu", threads: in
     if provider not in session.get_providers():  # it takes the CPU without a word
         raise BackendError("ONNX Runtime cannot start CUDA (check the GPU's driver and cuDNN)")
     return session
+
+
+def _has_vnni() -> bool:
+    flags = Path("/proc/cpuinfo")
+    return flags.exists() and b"_vnni" in flags.read_bytes()
 
 
 class OnnxRuntime:
