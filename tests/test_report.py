@@ -51,12 +51,15 @@ def test_a_first_version_has_a_report_too(project, tmp_path):
 
 
 @pytest.mark.parametrize("count", [2, 5])
-def test_a_ring_holds_as_much_of_its_class_as_two_deviations_do(count):
-    random, labels = np.random.default_rng(0), np.arange(20_000) % count
-    points = np.eye(12)[labels] + random.normal(size=(20_000, 12)) * random.uniform(0.01, 0.2, 12)
-    drawn = class_map(Gmm.fit("m", points, labels, count), np.arange(count), points)
+def test_a_ring_holds_most_of_its_class_and_none_of_another(count):
+    random, labels = np.random.default_rng(0), np.arange(2000) % count
+    points = np.eye(12)[labels] + random.normal(size=(2000, 12)) * random.uniform(0.05, 0.15, 12)
+    drawn = class_map(
+        Gmm.fit("m", points, labels, count), np.arange(count), points, lambda units: 8 * units
+    )
     for label, ring in enumerate(drawn.ellipses):
-        x, y = (np.array(drawn.points)[labels == label] - (ring.x, ring.y)).T
+        x, y = (np.array(drawn.points) - (ring.x, ring.y)).T
         turned = (x + 1j * y) * np.exp(-1j * np.radians(ring.degrees))
         inside = np.hypot(turned.real / ring.radii[0], turned.imag / ring.radii[1]) <= 1
-        assert inside.mean() == pytest.approx(1 - np.exp(-2), abs=0.03)
+        assert 0.8 < inside[labels == label].mean() < 0.99
+        assert not inside[labels != label].any()

@@ -1,20 +1,23 @@
 """Numbers to coordinates, for the page's SVG. No I/O."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import softmax
+from sklearn.preprocessing import normalize
 
 from edgecdl.history import Version
 from edgecdl_runtime.gmm import Floats, Gmm
 
 WIDTH, HEIGHT = 920, 240  # of the accuracy plot
 _MOST_TICKS = 16
-_RADIUS = 135  # of the circle that class means lie on
+_RADII = (235, 165)  # of the oval that the classes lie on
 _DEVIATIONS = 2
-_RIDGE = 1e-4
+_SOFTNESS = 0.7  # scales logits, so that sure images do not all coincide
+_DRAWS = 400
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Map:
 def accuracy_lines(versions: Sequence[Version]) -> Lines:
     shares = [s for version in versions for s in version.guard_accuracy.values() if s is not None]
     step = 0.05 if min(shares, default=0) >= 0.8 else 0.1 if min(shares, default=0) >= 0.5 else 0.25
-    steps = max(2, math.ceil((1.001 - min(shares, default=0)) / step))
+    steps = max(4, math.ceil((1.001 - min(shares, default=0)) / step))
     low, stride = max(0, 1 - steps * step), math.ceil(len(versions) / _MOST_TICKS)
     places = {v.number: WIDTH * (n + 0.5) / len(versions) for n, v in enumerate(versions)}
 
@@ -70,22 +73,28 @@ def accuracy_lines(versions: Sequence[Version]) -> Lines:
     )
 
 
-def class_map(gmm: Gmm, classes: NDArray[np.int64], embeddings: Floats) -> Map:
-    """Project by the linear map that puts the `classes`' means evenly round a circle.
+def class_map(
+    gmm: Gmm, classes: NDArray[np.int64], embeddings: Floats, head: Callable[[Floats], Floats]
+) -> Map:
+    """Put the `classes` evenly round an oval, each pulling an image as `head`'s logits favour it.
 
-    So any two versions share one layout, and a Gaussian stays an ellipse. Two classes span only a
-    line, so their second axis is the direction in which the embeddings vary most besides.
+    So any two versions share one layout. A ring describes draws from that class's Gaussian. Two
+    classes span only a line, so there the height shows how near an image is to either.
     """
-    centre = gmm.means[classes].mean(0)
-    means, angles = gmm.means[classes] - centre, 2 * np.pi * np.arange(len(classes)) / len(classes)
-    circle = _RADIUS * np.column_stack([-np.cos(angles), -np.sin(angles)])
-    matrix = means.T @ np.linalg.solve(means @ means.T + _RIDGE * np.eye(len(means)), circle)
-    if len(classes) == 2:
-        rest = embeddings - centre - (embeddings - centre) @ np.linalg.pinv(means) @ means
-        matrix[:, 1] = _RADIUS * np.linalg.svd(rest, full_matrices=False)[2][0]
+    angles, random = 2 * np.pi * np.arange(len(classes)) / len(classes), np.random.default_rng(0)
+    anchors = -np.column_stack([np.cos(angles), np.sin(angles)]) * _RADII
+
+    def place(points: Floats) -> Floats:
+        units = normalize(points)
+        places: Floats = softmax(_SOFTNESS * head(units)[:, classes], axis=1) @ anchors
+        if len(classes) == 2:
+            places[:, 1] = _RADII[1] * (2 * gmm.novelty(units).clip(0, 1) - 1)
+        return places
+
     ellipses = []
-    for (x, y), variances in zip(means @ matrix, gmm.smoothed_variances()[classes], strict=True):
-        values, vectors = np.linalg.eigh(matrix.T @ (variances[:, None] * matrix))
+    for mean, variances in zip(gmm.means[classes], gmm.smoothed_variances()[classes], strict=True):
+        draws = place(random.normal(mean, np.sqrt(variances), (_DRAWS, len(mean))))
+        (x, y), (values, vectors) = draws.mean(0), np.linalg.eigh(np.cov(draws.T))
         minor, major = _DEVIATIONS * np.sqrt(values.clip(0))
         ellipses.append(Ellipse(x, y, (major, minor), math.degrees(math.atan2(*vectors[::-1, 1]))))
-    return Map([(x, y) for x, y in ((embeddings - centre) @ matrix).tolist()], ellipses)
+    return Map([(x, y) for x, y in place(embeddings).tolist()], ellipses)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from edgecdl.data.sets import Images
 from edgecdl.history import Version
@@ -12,6 +14,7 @@ from edgecdl.methods.training import classify, embed_all
 from edgecdl.project import Project
 from edgecdl.report.charts import Map, class_map
 from edgecdl.state import State
+from edgecdl_runtime.gmm import Floats
 from edgecdl_runtime.images import encode, prepare
 
 _MATRIX_CLASSES = 20
@@ -95,6 +98,14 @@ def last_shift(project: Project, state: State) -> Shift | None:
         version=version,
         classes=[state.model.head.classes[label] for label in classes],
         colours=np.searchsorted(classes, labels[kept]).tolist(),
-        before=class_map(earlier.known()[0], classes, before.cpu().numpy()[kept]),
-        after=class_map(state.known()[0], classes, after.cpu().numpy()[kept]),
+        before=_map(earlier, classes, before[kept]),
+        after=_map(state, classes, after[kept]),
     )
+
+
+def _map(state: State, classes: NDArray[np.int64], embeddings: Tensor) -> Map:
+    def head(points: Floats) -> Floats:
+        logits: Floats = state.model.head(torch.tensor(points).to(embeddings)).cpu().numpy()
+        return logits
+
+    return class_map(state.known()[0], classes, embeddings.cpu().numpy(), head)
