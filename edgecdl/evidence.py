@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from edgecdl.config import Gate
-from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.gate import GuardEvidence, StreamEvidence
 from edgecdl.methods.duct import class_centres
@@ -34,16 +33,6 @@ class Before:
         usual = _margins(logits_of(state.model, _labelled(state).images))
         sure = _margins(logits) > (usual.median() if len(usual) else np.inf)
         return cls(logits.argmax(1), sure, weights)
-
-
-def count_different(images: Images, enough: int) -> int:
-    """Count images that are not near-duplicates of each other, stopping at `enough`."""
-    lookalikes, left = Lookalikes(images), torch.ones(len(images), dtype=torch.bool)
-    for count in range(enough):
-        if not left.any():
-            return count
-        left &= ~lookalikes.of(images[left.nonzero()[0]])
-    return enough
 
 
 def note_best(state: State, gated: bool) -> None:

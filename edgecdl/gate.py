@@ -51,7 +51,8 @@ def sign_test(wins: int, losses: int) -> float:
 
 
 def judge_size(different: int, config: Gate) -> list[str]:
-    if different >= config.min_images:
+    """Even with the gate off, a round needs an image."""
+    if different >= (config.min_images if config.enabled else 1):
         return []
     return [
         f"The stream has too few different images: {different}, where a round needs "

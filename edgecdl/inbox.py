@@ -27,6 +27,8 @@ CREATE TABLE packs (
 CREATE TABLE samples (
     number INTEGER PRIMARY KEY AUTOINCREMENT, device TEXT, key BLOB, batch TEXT,
     used INTEGER DEFAULT 0, model TEXT, drift REAL, UNIQUE (device, key));
+CREATE INDEX newest ON samples (device, number);
+CREATE INDEX received ON packs (device, number);
 CREATE TABLE images (number INTEGER PRIMARY KEY, image BLOB);
 CREATE TRIGGER together AFTER DELETE ON samples
     BEGIN DELETE FROM images WHERE number = old.number; END;

@@ -11,7 +11,7 @@ from torch import Tensor
 from edgecdl import evidence, gate, memory, methods
 from edgecdl.backbone import Weights
 from edgecdl.config import Config
-from edgecdl.data.duplicates import Lookalikes
+from edgecdl.data.duplicates import Lookalikes, one_of_each
 from edgecdl.data.guard import NO_GROUP, split_guard, split_stream
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.history import Kind
@@ -88,12 +88,11 @@ def adapt(
     name, config, model = request.domain, request.config, state.model
     method = find_method(methods.ADAPT, config.adapt.method)
     stream = images[_some(~Lookalikes(images).of(state.guard().images))]
-    before, weights = None, _weights(state, stream, mix)
-    if config.gate.enabled:
-        different = evidence.count_different(stream, config.gate.min_images)
-        if reasons := gate.judge_size(different, config.gate):
-            return Outcome(0, 0, {}, reasons)
-        before = evidence.Before.of(state, stream, weights)
+    stream = stream[one_of_each(stream)]  # copies would outvote an image's true neighbours
+    if reasons := gate.judge_size(len(stream), config.gate):
+        return Outcome(0, 0, {}, reasons)
+    weights = _weights(state, stream, mix)
+    before = evidence.Before.of(state, stream, weights) if config.gate.enabled else None
     split = split_stream(stream, state.trained_on(stream), config.memory)
     train = stream[split.train]
     state.domains[name] = replace(state.domain(name), held_back=stream[split.held])

@@ -134,3 +134,13 @@ def test_a_stream_of_one_class_is_refused(project, tmp_path):
     stream = write_domain(tmp_path / "rows", seed=4, per_class=80, classes=["rows"])
     with pytest.raises(RefusedError, match="only a few of the classes"):
         project.adapt(stream, "belt")
+
+
+def test_a_lingering_scene_counts_once(project, dusk, tmp_path):
+    random = np.random.default_rng(0)
+    with Image.open(dusk / "rows/0.png") as image:
+        copies = np.array(image) + random.integers(2, size=(100, *image.size, 3), dtype=np.uint8)
+    for number, copy in enumerate(copies):
+        Image.fromarray(copy).save(tmp_path / f"{number}.png")
+    made = project.adapt([dusk, *tmp_path.glob("*.png")], "dusk", device="cpu").round
+    assert (made.images, made.held_out) == (81, 109)

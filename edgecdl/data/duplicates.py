@@ -9,9 +9,10 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from edgecdl.data.sets import Images, Labelled
-from edgecdl_runtime.thumbnails import CELLS, TOLERANCE, thumbnail
+from edgecdl_runtime.thumbnails import CELLS, TOLERANCE, Gallery, thumbnail
 
 _Set = TypeVar("_Set", Images, Labelled)
+_REMEMBERED = 16_384  # so that time grows linearly
 
 
 class Lookalikes(Generic[_Set]):
@@ -26,6 +27,13 @@ class Lookalikes(Generic[_Set]):
         for cells in _thumbnails(images):
             found[self._tree.query_ball_point(cells, TOLERANCE, p=np.inf)] = True
         return found
+
+
+def one_of_each(images: Images) -> Tensor:
+    """Return which images are neither blank nor near-duplicates of an earlier one."""
+    seen = Gallery(min(len(images), _REMEMBERED))
+    kept = [seen.admit(thumbnail(images.store[row].numpy())) for row in images.rows.tolist()]
+    return torch.tensor(kept, dtype=torch.bool)
 
 
 def _thumbnails(images: Images | Labelled) -> NDArray[np.float64]:
