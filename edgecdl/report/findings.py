@@ -98,8 +98,8 @@ def last_shift(project: Project, state: State) -> Shift | None:
         version=version,
         classes=[state.model.head.classes[label] for label in classes],
         colours=np.searchsorted(classes, labels[kept]).tolist(),
-        before=_map(earlier, classes, before[kept]),
-        after=_map(state, classes, after[kept]),
+        before=_map(earlier, classes, before[torch.from_numpy(kept)]),
+        after=_map(state, classes, after[torch.from_numpy(kept)]),
     )
 
 
