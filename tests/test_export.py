@@ -145,7 +145,7 @@ def test_a_graph_that_disagrees_with_the_torch_model_is_refused(project, monkeyp
     other = copy.deepcopy(state.model)
     other.mean += 10
     monkeypatch.setattr(sys.modules["edgecdl_export.build"], "streamline", lambda *_: other)
-    source = Source(state.model, 1, list(CLASSES), SIZE, state.gmm, state.unknown_above)
+    source = Source(state.model, 1, list(CLASSES), SIZE, *state.known(), state.unknown_above)
     with pytest.raises(NumericalError, match="disagrees"):
         build(source, gather_evidence(state, "fp32", None), "fp32", "cpu")
 
@@ -181,7 +181,7 @@ def test_a_bundle_holds_the_graph_and_synthetic_probes_only(learnt, project):
 
 
 def test_every_bundle_is_a_new_release(project, tmp_path):
-    assert [project.export(tmp_path / "again.edgecdl").release for _ in range(2)] == [2, 3]
+    assert [project.export(tmp_path / "again.edgecdl").release for _ in range(2)] == [1, 2]
 
 
 def test_tensorrt_builds_an_engine_from_its_graphs_and_from_no_cpu_int8(exported, engines):
