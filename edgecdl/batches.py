@@ -45,8 +45,7 @@ class Batches:
     def get(self, name: str) -> Batch:
         for record in self._newest():
             if record.name == name:
-                tensors = self._objects.get_tensors(record.tensors)
-                return Batch(record.domain, Images.of(tensors["pixels"]), tensors["random"])
+                return self._load(record)
         raise InputError(
             f"these images ({name}) are not from this project's last {KEPT} `label export`s; give "
             "their folders to `edgecdl learn`"
@@ -54,10 +53,14 @@ class Batches:
 
     def without_random(self, images: Images) -> Images:
         """Leave out what is to become guard images, so that no round trains on it meanwhile."""
-        batches = [self.get(record.name) for record in self._newest()]
+        batches = list(map(self._load, self._newest()))
         if not batches:
             return images
         return images[~Lookalikes(images).of(Images.join([b.images[b.random] for b in batches]))]
+
+    def _load(self, record: _Record) -> Batch:
+        tensors = self._objects.get_tensors(record.tensors)
+        return Batch(record.domain, Images.of(tensors["pixels"]), tensors["random"])
 
     def _newest(self) -> list[_Record]:
         return list(self._records.items().values())[-KEPT:]

@@ -30,7 +30,7 @@ class Before:
     @classmethod
     def of(cls, state: State, stream: Images, weights: Tensor) -> "Before":
         logits = logits_of(state.model, stream)
-        usual = _margins(logits_of(state.model, _labelled(state).images))
+        usual = _margins(logits_of(state.model, state.labelled().images))
         sure = _margins(logits) > (usual.median() if len(usual) else np.inf)
         return cls(logits.argmax(1), sure, weights)
 
@@ -70,7 +70,7 @@ def on_stream(
     held, changed = stream.among(state.domains[name].held_back), after != before.labels
     spread = breadth(after, classes, before.weights) - short_margin(len(stream))
     asked = changed.nonzero()[: _WITNESSED if spread < config.min_breadth else 0, 0]
-    votes = _nearest_class(witness, _labelled(state), stream[asked])
+    votes = _nearest_class(witness, state.labelled(), stream[asked])
     return StreamEvidence(
         guarded=int(torch.isin(state.domains[name].guard.labels, after).sum()),
         breadth=spread,
@@ -79,10 +79,6 @@ def on_stream(
         overturned=float(((changed & before.sure) * before.weights).double().mean()),
         witness=(int((votes == after[asked]).sum()), int((votes == before.labels[asked]).sum())),
     )
-
-
-def _labelled(state: State) -> Labelled:
-    return Labelled.join([state.guard(), state.replay()[state.trusted()]])
 
 
 def _margins(logits: Tensor) -> Tensor:

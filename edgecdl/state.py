@@ -66,6 +66,10 @@ class State:
     def guard(self) -> Labelled:
         return self._join([domain.guard for domain in self.domains.values()])
 
+    def labelled(self) -> Labelled:
+        """Return the stored images whose labels the user gave."""
+        return Labelled.join([self.guard(), self.replay()[self.trusted()]])
+
     def trained_on(self, images: Images) -> Tensor:
         """Return which of the images any round has trained on, or resemble a replay image."""
         learnt = torch.cat([_no_numbers(), *(domain.trained for domain in self.domains.values())])

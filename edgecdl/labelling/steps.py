@@ -21,7 +21,7 @@ from edgecdl.inputs import read_unlabelled
 from edgecdl.labelling.choice import most_useful
 from edgecdl.labelling.handoff import Task, read_answers, write_tasks
 from edgecdl.listing import new_classes
-from edgecdl.methods.training import choose_device, embed_all, steps_per_epoch
+from edgecdl.methods.training import choose_device, embed_all, logits_of, steps_per_epoch
 from edgecdl.pooling import shares
 from edgecdl.project import PathLike, Project, domain_name
 from edgecdl.state import State
@@ -75,7 +75,7 @@ def export_labels(
             raise InputError(f"there is no image of {name} to label; name some, or run a cycle")
         chosen = chosen[distinct(chosen)]  # so a labeller cannot tell the two kinds apart
         batch = project.batches.add(Batch(name, chosen, chosen.among(drawn)))
-    best = model.head(embed_all(model, chosen)).softmax(1).max(1)
+    best = logits_of(model, chosen).softmax(1).max(1)
     labels = [model.head.classes[label] for label in best.indices.tolist()]
     tasks = list(map(Task, chosen.pixels().numpy(), labels, best.values.tolist()))
     with tempfile.TemporaryDirectory(prefix=".label-", dir=folder.parent) as scratch:
@@ -157,5 +157,4 @@ def _candidates(project: Project, state: State, name: str, data: Sequence[PathLi
         known = state.domain(name)
         images = Images.join([*sent, known.held_back, known.replay.images[~known.trusted]])
         images = images[distinct(images)]
-    labelled = Images.join([state.guard().images, state.replay().images[state.trusted()]])
-    return images[~Lookalikes(images).of(labelled)] if len(images) else images
+    return images[~Lookalikes(images).of(state.labelled().images)] if len(images) else images
