@@ -1,15 +1,33 @@
+import unicodedata
+
 import pytest
 
-from edgecdl.listing import Entry, new_classes, read_listing
+from edgecdl.listing import Entry, read_listing
 from edgecdl_runtime.errors import InputError
+
+CLUTTER = (
+    *(".DS_Store", "README.txt", ".git/3.jpg", "__MACOSX/cat/._1.jpg", "lost+found/9.jpg"),
+    *("$RECYCLE.BIN/9.jpg", "cat/@eaDir/9.jpg", "cat/Thumbs.db", "cat/.thumbnails/1.jpg"),
+    *("dog/._2.PNG", "dog/notes.txt"),
+)
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return root
 
 
 @pytest.fixture
 def root(tmp_path):
-    for name in ("cat/1.jpg", "dog/deep/2.PNG", "dog/._2.PNG", "dog/notes.txt", ".git/3.jpg"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    return tmp_path
+    return touch(tmp_path / "pets", "cat/1.jpg", "dog/deep/2.PNG", *CLUTTER)
+
+
+def labels(root, given, known=()):
+    """Return the classes of a list with these labels."""
+    (root / "list.csv").write_text("path;label\n" + "".join(f"cat/1.jpg;{x}\n" for x in given))
+    return [entry.label for entry in read_listing(root / "list.csv", known)]
 
 
 def expected(root):
@@ -26,6 +44,7 @@ def test_class_folders_are_read_without_their_clutter(root):
         "file_name,label\ncat/1.jpg,cat\ndog/deep/2.PNG,dog\n",
         "\ufeffLabel;File Name\r\ncat;cat\\1.jpg\r\n;\r\ndog;dog\\deep\\2.PNG",
         "Pets, March\n\npath\tlabel\tnote\ncat/1.jpg\t cat \t\ndog/deep/2.PNG\tdog\tblurred\n",
+        'sep=;\r"Filename";"LABEL"\r"cat/1.jpg";"cat"\r\r.\\dog/deep/2.PNG;dog;;\r',
     ],
 )
 def test_a_csv_file_as_people_save_it_gives_the_same_entries(root, text):
@@ -36,10 +55,13 @@ def test_a_csv_file_as_people_save_it_gives_the_same_entries(root, text):
 @pytest.mark.parametrize(
     ("rows", "cause"),
     [
-        ("cat/1.jpg,", "line 2: label is empty"),
+        ("cat/1.jpg,", "line 2: the label is empty"),
         ("cat/1.jpg,cat\ncat/9.jpg,cat", "line 3: .*9.jpg does not exist"),
         ("cat/1.jpg,cat,tabby", "line 2: more cells than columns"),
         ('cat/1.jpg,"cat\ncat/1.jpg,cat', "line 2: .*quotation marks"),
+        ("cat/1.jpg,4.00638E+12", "line 2: .*lost digits"),
+        ("cat/1.jpg,cat\n\ncat/1.jpg,Cat", "line 4: .*'Cat' and 'cat' differ only in case"),
+        ("cat/1.jpg,7\ncat/1.jpg,007", "line 3: .*how a number is written"),
         ("cat/1.jpg,c\x1bat", "line 2: .*control characters"),
     ],
 )
@@ -49,38 +71,24 @@ def test_a_bad_row_is_named_by_its_line(root, rows, cause):
         read_listing(root / "list.csv")
 
 
-def test_splits_are_not_taken_for_classes(tmp_path):
-    for split in ("train", "val"):
-        (tmp_path / split / "cat").mkdir(parents=True)
-        (tmp_path / split / "cat/1.jpg").touch()
-    with pytest.raises(InputError, match="holds splits"):
-        read_listing(tmp_path)
-
-
 def test_a_folder_of_sites_is_not_taken_for_new_classes(root):
     with pytest.raises(InputError, match="holds the class folder deep"):
         read_listing(root, known=["deep"])
 
 
-def test_system_folders_on_a_card_are_ignored(root):
-    for name in ("lost+found", "$RECYCLE.BIN", "cat/@eaDir"):
-        (root / name).mkdir()
-        (root / name / "9.jpg").touch()
-    assert read_listing(root) == expected(root)
-
-
 @pytest.mark.parametrize(
     "folders",
     [
+        ("train/cat", "val/cat"),
+        ("train/cat",),
+        ("train", "val"),
         ("images/train/cat", "images/val/cat"),
         ("train2017", "val2017"),
         ("Training Set", "test_set"),
     ],
 )
-def test_nor_are_splits_by_other_names_or_further_down(tmp_path, folders):
-    for name in folders:
-        (tmp_path / name).mkdir(parents=True)
-        (tmp_path / name / "a.jpg").touch()
+def test_splits_are_not_taken_for_classes(tmp_path, folders):
+    touch(tmp_path, *(f"{name}/a.jpg" for name in folders))
     with pytest.raises(InputError, match="holds splits"):
         read_listing(tmp_path)
 
@@ -91,19 +99,47 @@ def test_a_column_that_comes_twice_is_refused(root):
         read_listing(root / "list.csv")
 
 
-@pytest.mark.parametrize("other", ["1.0", "01"])
-def test_one_number_written_in_two_ways_is_refused(other):
-    assert new_classes(["class10", "class2", "10", "1.5"], ["1"]) == [
-        "1.5",
-        "10",
-        "class10",
-        "class2",
-    ]
-    with pytest.raises(InputError, match="how a number is written"):
-        new_classes([other], ["1"])
+def test_a_train_is_a_class_beside_a_bus(tmp_path):
+    touch(tmp_path, "bus/train/1.jpg", "bus/val/1.jpg", "train/1.jpg")
+    assert [entry.label for entry in read_listing(tmp_path)] == ["bus", "bus", "train"]
 
 
-def test_two_spellings_of_a_class_are_refused():
-    assert new_classes(["dog", "ant"], ["dog"]) == ["ant"]
-    with pytest.raises(InputError, match="differ only in case"):
-        new_classes(["Dog"], ["dog"])
+@pytest.mark.parametrize(
+    ("given", "known", "classes"),
+    [
+        (["1.0", "10.00", "2,0", "1"], [], ["1", "10", "2", "1"]),
+        (["1.0", "1.5"], [], ["1.0", "1.5"]),
+        (["007", "10"], [], ["007", "10"]),
+        (["7", "7.0", "8"], ["007"], ["007", "007", "8"]),
+        (["1"], ["1.0", "1.5"], ["1.0"]),
+    ],
+)
+def test_a_number_finds_its_class_however_a_spreadsheet_writes_it(root, given, known, classes):
+    assert labels(root, given, known) == classes
+
+
+@pytest.mark.parametrize("other", ["Cat", "ｃat"])  # noqa: RUF001 - a full-width letter
+def test_another_spelling_of_a_known_class_is_refused(root, other):
+    with pytest.raises(InputError, match=f"'cat' and '{other}' differ only in case"):
+        read_listing(root, known=[other])
+    with pytest.raises(InputError, match=r"line 2: .*in spacing"):
+        labels(root, ["red fox"], known=["red_fox"])
+
+
+@pytest.mark.parametrize(("on_disk", "in_list"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_accents_match_in_either_form(tmp_path, on_disk, in_list):
+    name = unicodedata.normalize(on_disk, "crème brûlée/été 1.jpg")
+    text = unicodedata.normalize(in_list, f"path,label\n{name},crème brûlée")
+    (touch(tmp_path, name) / "list.csv").write_bytes(text.encode())
+    entries = [Entry(tmp_path / name, "crème brûlée")]
+    assert read_listing(tmp_path) == read_listing(tmp_path / "list.csv") == entries
+
+
+def test_links_are_followed_but_not_round_a_loop_or_into_the_other_classes(root, tmp_path):
+    (root / "fox").symlink_to(touch(tmp_path / "elsewhere", "3.jpg"))
+    (root / "fox/4.jpg").symlink_to(root / "cat/1.jpg")
+    (root / "fox/again").symlink_to(root / "fox")
+    (root / "cat/up").symlink_to("..")
+    (tmp_path / "link").symlink_to(root)
+    found = [(entry.path.name, entry.label) for entry in read_listing(tmp_path / "link")]
+    assert found == [("1.jpg", "cat"), ("2.PNG", "dog"), ("3.jpg", "fox"), ("4.jpg", "fox")]

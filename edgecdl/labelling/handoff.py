@@ -16,7 +16,7 @@ from xml.sax.saxutils import quoteattr
 from PIL import Image
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from edgecdl.listing import class_name
+from edgecdl.listing import Classes
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.files import read_file
 from edgecdl_runtime.images import Pixels
@@ -84,8 +84,9 @@ def write_tasks(
         (folder / file).write_text(text, encoding="utf-8")
 
 
-def read_answers(path: Path) -> list[Answer]:
-    """Return one answer for each image. Those that were given two classes are refused."""
+def read_answers(path: Path, known: Sequence[str]) -> list[Answer]:
+    """Return one answer for each image, in order. Those that were given two classes are refused."""
+    classes = Classes(known)
     answers: dict[tuple[str, int], Answer] = {}
     for where, label in _of_folders(path) if path.is_dir() else _of_label_studio(path):
         if not (names := _NAME.findall(where)):
@@ -93,7 +94,7 @@ def read_answers(path: Path) -> list[Answer]:
                 f"{where} is not named as `edgecdl label export` names its images; give other "
                 "labelled images to `edgecdl learn`"
             )
-        answer = Answer(names[-1][0], int(names[-1][1]), class_name(label, where))
+        answer = Answer(names[-1][0], int(names[-1][1]), classes.match(label, where))
         if (other := answers.setdefault((answer.batch, answer.number), answer)) != answer:
             raise InputError(f"{where} is both {other.label!r} and {answer.label!r}; keep one")
     if not answers:
@@ -101,7 +102,9 @@ def read_answers(path: Path) -> list[Answer]:
             f"{path} holds no labels; the model's predictions do not count, so submit the tasks in "
             "Label Studio and export them as JSON"
         )
-    return list(answers.values())
+    if len({batch for batch, _ in answers}) > 1:
+        raise InputError(f"{path} mixes images of several exports; import them one at a time")
+    return sorted(answers.values(), key=lambda answer: answer.number)
 
 
 def _folder_name(label: str) -> str:

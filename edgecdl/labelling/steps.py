@@ -90,23 +90,19 @@ def import_labels(project: Project, answers: PathLike, **options: Any) -> Versio
 
     So the guard images stay even if the gate refuses that round. `options` are those of `learn`.
     """
-    given = read_answers(Path(answers))
-    if len({answer.batch for answer in given}) > 1:
-        raise InputError(f"{answers} mixes images of several exports; import them one at a time")
     with project.writing():
-        batch, state = (
-            project.batches.get(given[0].batch),
-            project.versions.load(project.existing()),
-        )
+        state = project.versions.load(project.existing())
+        known = state.model.head.classes.copy()
+        given = read_answers(Path(answers), known)
+        batch = project.batches.get(given[0].batch)
         numbers = torch.tensor([answer.number for answer in given])
         if numbers.max() >= len(batch.images):
             raise InputError(f"{answers} has an image that was renamed; give it its old name")
         request = project.request("learn", batch.domain, **options)
-        known = state.model.to(request.device).head.classes.copy()
+        state.model.to(request.device)
         added = new_classes((answer.label for answer in given), known)
         labels = torch.tensor([[*known, *added].index(answer.label) for answer in given])
-        order = numbers.argsort()
-        data, drawn = Labelled(batch.images[numbers], labels)[order], batch.random[numbers[order]]
+        data, drawn = Labelled(batch.images[numbers], labels), batch.random[numbers]
         guard = drawn & (data.labels < len(known)) & ~state.trained_on(data.images)
         _log.info("%d images join the guard set, and %d train", guard.sum(), (~guard).sum())
         if guard.any():

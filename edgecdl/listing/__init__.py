@@ -1,0 +1,42 @@
+"""Read which image has which label, from class folders or a CSV file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgecdl.listing.classes import Classes, new_classes
+from edgecdl.listing.folders import read_folders
+from edgecdl.listing.tables import read_table
+from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.sources import find_images
+
+__all__ = ["Classes", "Entry", "new_classes", "read_listing"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    label: str
+    group: str = ""  # images of one video or burst share a group
+
+
+def read_listing(path: Path, known: Sequence[str] = ()) -> list[Entry]:
+    """List the labelled images of `path/<class>/…`, or of the CSV file `path`.
+
+    Labels are matched with the `known` classes, which also show when `path` lies a level too high.
+    """
+    find_images(path)  # refuses a path that is missing or holds none
+    classes = Classes(known)
+    if path.is_dir():
+        return [
+            Entry(file, classes.match(folder.name, str(path)))
+            for folder, file in read_folders(path, known)
+        ]
+    if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
+        raise InputError(
+            f"{path} is neither a folder of class folders nor a .csv file; save a spreadsheet as "
+            '"CSV UTF-8"'
+        )
+    return [
+        Entry(row.file, classes.match(row.label, row.where), row.group) for row in read_table(path)
+    ]

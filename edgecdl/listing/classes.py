@@ -1,0 +1,42 @@
+"""Match labels to classes, so that no class becomes two by the way that it is written. No I/O."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from edgecdl_runtime.errors import InputError
+
+
+class Classes:
+    """A model's classes, and the new ones that labels bring."""
+
+    def __init__(self, known: Sequence[str]) -> None:
+        self._known = set(known)
+        self._names = {spelling(name): name for name in known}
+
+    def match(self, label: str, where: str) -> str:
+        """Return the label's class. A number finds a known class, however it is written."""
+        name = unicodedata.normalize("NFC", label.strip())  # macOS stores accents decomposed
+        if not name or any(unicodedata.category(part) in ("Cc", "Cs") for part in name):
+            raise InputError(
+                f"{where}: the class {name[:40]!r} is blank, has control characters or is not "
+                "UTF-8; rename it"
+            )
+        other = self._names.setdefault(key := spelling(name), name)
+        if other != name and not (key.isdecimal() and other in self._known):
+            raise InputError(
+                f"{where}: the classes {name!r} and {other!r} differ only in case, in spacing or "
+                "in how a number is written; rename one"
+            )
+        return other
+
+
+def spelling(name: str) -> str:
+    """Return what a name's spellings share. Spreadsheets turn 01 into 1, and pandas 1 into 1.0."""
+    plain = " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    number = re.fullmatch(r"0*(\d+)([.,]0+)?", plain)
+    return number[1] if number else plain
+
+
+def new_classes(labels: Iterable[str], known: Sequence[str]) -> list[str]:
+    return sorted(set(labels) - set(known))

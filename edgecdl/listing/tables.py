@@ -1,0 +1,104 @@
+"""Read a CSV list of labelled images, as spreadsheets and people save one."""
+
+import csv
+import io
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from edgecdl.listing.classes import spelling
+from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.files import read_file
+
+_MAX_BYTES = 2**28
+_PATH_COLUMNS = ("filename", "path")
+_WHOLE = re.compile(r"(\d+)([.,]0+)?")
+_EXPONENT = re.compile(r"\d([.,]\d+)?E[+-]\d+", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    file: Path
+    label: str
+    group: str
+
+
+def read_table(path: Path) -> list[Row]:
+    try:
+        text = read_file(path, "a CSV file", _MAX_BYTES).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f'{path}, line {line}: not UTF-8 text; save it as "CSV UTF-8"') from None
+    lines = io.StringIO(text, newline=None).readlines()
+    start, delimiter, columns = _find_header(path, lines)
+    for column in (*_PATH_COLUMNS, "label", "group"):
+        if columns.count(column) > 1:
+            raise InputError(f"{path}, line {start}: two columns are called {column}; rename one")
+    path_column = next(column for column in _PATH_COLUMNS if column in columns)
+    rows = []
+    for where, cells in _cells(path, lines, start, delimiter):
+        if any(cells[len(columns) :]):
+            raise InputError(f"{where}: more cells than columns; quote text with {delimiter!r}")
+        values = dict(zip(columns, cells, strict=False))
+        name, label, group = (values.get(key, "") for key in (path_column, "label", "group"))
+        _check(where, name, label)
+        rows.append(Row(where, _find(path.parent, name, where), label, spelling(group)))
+    if not rows:
+        raise InputError(f"{path} lists no images; add a row for each under the header")
+    if all(_WHOLE.fullmatch(row.label) for row in rows):  # pandas may have made floats of them
+        return [replace(row, label=_WHOLE.sub(r"\1", row.label)) for row in rows]
+    return rows
+
+
+def _check(where: str, name: str, label: str) -> None:
+    if not name or not label:
+        raise InputError(
+            f"{where}: the {'label' if name else 'path'} is empty; fill it in or remove the row"
+        )
+    if _EXPONENT.fullmatch(label):  # as Excel shortens barcodes, until several are one
+        raise InputError(
+            f"{where}: the label {label} is a number that may have lost digits; format the "
+            "column as text, and enter it again"
+        )
+
+
+def _find(folder: Path, name: str, where: str) -> Path:
+    """macOS takes both forms of an accent for one, so a list and its files may differ there."""
+    name = name.replace("\\", "/")
+    for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+        if os.path.isfile(folder / form):  # noqa: PTH113 - it takes a name of any length
+            return folder / form
+    raise InputError(f"{where}: {folder / name} does not exist; paths start at the CSV's folder")
+
+
+def _cells(
+    path: Path, lines: list[str], start: int, delimiter: str
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the cells of each row after line `start` that is not empty."""
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        where = f"{path}, line {start + reader.line_num + 1}"
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise InputError(f"{where}: {error}; check the row's quotation marks") from None
+        if any(cells):
+            yield where, cells
+
+
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    """Return the header's line number, its delimiter and its column names, as bare letters."""
+    for number, line in enumerate(lines, 1):
+        start = [line[: csv.field_size_limit()]]
+        for delimiter in ",;\t":
+            (cells,) = csv.reader(start, delimiter=delimiter, skipinitialspace=True)
+            columns = [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
+            if "label" in columns and set(_PATH_COLUMNS) & set(columns):
+                return number, delimiter, columns
+    raise InputError(f"{path} has no header row with the columns file_name (or path) and label")
