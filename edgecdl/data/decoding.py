@@ -1,7 +1,6 @@
-"""Decode each picture once, into a nameless temporary file that is mapped into memory."""
+"""Decode each picture once, into a spool."""
 
 import logging
-import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from edgecdl.data.sets import Images, fingerprint
+from edgecdl.data.spool import Spool
 from edgecdl_runtime.errors import ImageError, InputError
 from edgecdl_runtime.images import Picture, prepare
 
@@ -45,10 +45,8 @@ def decode(pictures: Iterable[Named], size: int, scratch: Path | None) -> Decode
     positions: list[int] = []
     unreadable: list[str] = []
     remaining = iter(tqdm(pictures, "decoding", unit="image", leave=False, disable=None))
-    with (
-        tempfile.TemporaryFile(dir=scratch) as file,
-        ThreadPoolExecutor(torch.get_num_threads()) as pool,
-    ):
+    spool = Spool(size, scratch)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         while chunk := list(islice(remaining, _CHUNK)):
             for result in pool.map(attempt, chunk):
                 if isinstance(result, str):
@@ -56,15 +54,13 @@ def decode(pictures: Iterable[Named], size: int, scratch: Path | None) -> Decode
                     continue
                 positions.append(len(prints) + len(unreadable))
                 prints.append(fingerprint(result))
-                file.write(result)
-        if not prints:
-            cause = unreadable[0] if unreadable else "the packs or videos hold none"
-            raise InputError(f"there is no readable image ({cause}); check the files")
-        file.flush()
-        store = np.memmap(file, np.uint8, "r+", shape=(len(prints), size, size, 3))
+                spool.append(result)
+    if not prints:
+        cause = unreadable[0] if unreadable else "the packs or videos hold none"
+        raise InputError(f"there is no readable image ({cause}); check the files")
     for problem in unreadable:
         _log.warning("skipped %s", problem)
-    images = Images(torch.from_numpy(store), torch.arange(len(prints)), torch.tensor(prints))
+    images = Images(spool, torch.arange(len(prints)), torch.tensor(prints))
     return Decoded(images, positions, unreadable)
 
 

@@ -32,14 +32,15 @@ class Lookalikes(Generic[_Set]):
 def one_of_each(images: Images) -> Tensor:
     """Return which images are neither blank nor near-duplicates of an earlier one."""
     seen = Gallery(min(len(images), _REMEMBERED))
-    kept = [seen.admit(thumbnail(images.store[row].numpy())) for row in images.rows.tolist()]
+    kept = [seen.admit(thumbnail(pixels)) for pixels in images.each()]
     return torch.tensor(kept, dtype=torch.bool)
 
 
 def _thumbnails(images: Images | Labelled) -> NDArray[np.float64]:
+    """A last column puts other labels out of reach."""
+    points = np.zeros((len(images), CELLS + 1))
     if isinstance(images, Labelled):
-        return np.column_stack([_thumbnails(images.images), 2 * TOLERANCE * images.labels.numpy()])
-    cells = np.empty((len(images), CELLS))
-    for index, row in enumerate(images.rows.tolist()):
-        cells[index] = thumbnail(images.store[row].numpy())
-    return cells
+        points[:, -1], images = 2 * TOLERANCE * images.labels.numpy(), images.images
+    for point, pixels in zip(points, images.each(), strict=True):
+        point[:-1] = thumbnail(pixels)
+    return points

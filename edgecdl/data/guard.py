@@ -63,12 +63,5 @@ def split_guard(
 def split_stream(images: Images, trained: Tensor, config: Memory) -> Split:
     """Hold back the first of the images that are not `trained` (N,), and their near-duplicates."""
     wanted = min(round(config.held_back_share * len(images)), config.held_back_images)
-    held, out = torch.zeros(2, len(images), dtype=torch.bool)
-    lookalikes = Lookalikes(images)
-    for index in (~trained).nonzero()[: _TRIES_PER_IMAGE * wanted, 0].tolist():
-        if held.sum() == wanted:
-            break
-        related = lookalikes.of(images[index : index + 1])
-        if not out[index] and 2 * (out | related).sum() <= len(images):
-            held[index], out = True, out | related
-    return Split(train=~out, held=held)
+    held = ~trained & ((~trained).cumsum(0) <= wanted)
+    return Split(train=~Lookalikes(images).of(images[held]), held=held)

@@ -1,11 +1,14 @@
 """Sets of prepared images. They know no paths, so methods cannot learn anything from a name."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from edgecdl.data.spool import Spool
+from edgecdl_runtime.images import Pixels
 
 
 def fingerprint(pixels: bytes) -> int:
@@ -15,9 +18,9 @@ def fingerprint(pixels: bytes) -> int:
 
 @dataclass(frozen=True)
 class Images:
-    """A selection of rows from a store of pixels, which may be a file mapped into memory."""
+    """A selection of rows from a store of pixels, in memory or in a file."""
 
-    store: Tensor  # (M, S, S, 3) uint8
+    store: Tensor | Spool  # (M, S, S, 3) uint8
     rows: Tensor  # (N,) indices into the store
     fingerprints: Tensor  # (N,)
 
@@ -43,6 +46,9 @@ class Images:
     def pixels(self) -> Tensor:
         """Copy the selected images into memory."""
         return self.store[self.rows]
+
+    def each(self) -> Iterator[Pixels]:
+        return (self.store[row][0].numpy() for row in self.rows[:, None])
 
     def among(self, other: "Images") -> Tensor:
         """Return which of these images are also in `other`."""
