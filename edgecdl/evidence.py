@@ -10,9 +10,9 @@ from torch.nn.functional import normalize
 from edgecdl.config import Gate
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.gate import GuardEvidence, StreamEvidence
+from edgecdl.inference import classify, embed_all, logits_of
 from edgecdl.methods.duct import class_centres
 from edgecdl.methods.pseudo_labels import breadth, short_margin
-from edgecdl.methods.training import classify, embed_all, logits_of
 from edgecdl.model import Model
 from edgecdl.state import State
 
@@ -25,14 +25,18 @@ class Before:
 
     labels: Tensor
     sure: Tensor  # which it separates more clearly than it does half of the labelled images
-    weights: Tensor  # how much of the field's stream each image stands for
+    weights: Tensor  # how much of the field's stream each image stands for; 1 on average
 
     @classmethod
-    def of(cls, state: State, stream: Images, weights: Tensor) -> "Before":
+    def of(cls, state: State, stream: Images, mix: Tensor | None) -> "Before":
+        """A buffer evens the classes out, so `mix` (C,) says how often the field had each."""
         logits = logits_of(state.model, stream)
         usual = _margins(logits_of(state.model, state.labelled().images))
         sure = _margins(logits) > (usual.median() if len(usual) else np.inf)
-        return cls(logits.argmax(1), sure, weights)
+        labels, weights = logits.argmax(1), torch.ones(len(stream))
+        if mix is not None:
+            weights = (mix[labels].float() + 1) / labels.bincount()[labels]
+        return cls(labels, sure, weights / weights.mean())
 
 
 def note_best(state: State, gated: bool) -> None:
@@ -64,13 +68,14 @@ def on_guard(state: State) -> list[GuardEvidence]:
 
 
 def on_stream(
-    state: State, name: str, stream: Images, before: Before, witness: Model, config: Gate
+    state: State, name: str, stream: Labelled, before: Before, witness: Model, config: Gate
 ) -> StreamEvidence:
-    after, classes = classify(state.model, stream), len(state.model.head.classes)
-    held, changed = stream.among(state.domains[name].held_back), after != before.labels
+    """The stream's labels are the candidate's predictions."""
+    after, classes = stream.labels, len(state.model.head.classes)
+    held, changed = stream.images.among(state.domains[name].held_back), after != before.labels
     spread = breadth(after, classes, before.weights) - short_margin(len(stream))
     asked = changed.nonzero()[: _WITNESSED if spread < config.min_breadth else 0, 0]
-    votes = _nearest_class(witness, state.labelled(), stream[asked])
+    votes = _nearest_class(witness, state.labelled(), stream.images[asked])
     return StreamEvidence(
         guarded=int(torch.isin(state.domains[name].guard.labels, after).sum()),
         breadth=spread,

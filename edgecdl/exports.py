@@ -100,8 +100,11 @@ def gather_evidence(state: State, precision: Precision, extra: Images | None) ->
     return evidence
 
 
-def write_engine(path: Path, built: Built) -> None:
-    """Build an engine for this machine's GPU, and write it and its card if it passes the probes."""
+def write_unsigned(path: Path, built: Built) -> None:
+    """Write the graph, or an engine for this machine's GPU and its card if it passes the probes."""
+    if path.suffix != ENGINE_SUFFIX:
+        write_atomically(path, built.graph)
+        return
     engine = Engines(user_cache(), describe_machine()).build(built.graph, built.card)
     choose({"tensorrt": lambda: TensorRT(engine)}, built.card)
     write_atomically(card_beside(path), built.card.to_json())

@@ -7,7 +7,7 @@ Each rule returns its reasons for refusing, in plain words. Invariants:
 - Where nothing can verify a risky change, the candidate is refused.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,9 +20,11 @@ _WITNESS_RISK = 0.001  # strict, since a witness can share a mistake
 _MAX_OVERTURNED = 0.02  # share of a stream
 _COLLAPSE = 0.5  # share of its breadth that a candidate must keep on held-back images
 _NOTABLE_BREADTH = 0.3  # below this, a few images can halve it
-_PLAIN_LOSS = (0.2, 0.75)  # shares of a domain's and of a class's guard images that need no test
+_PLAIN_DOMAIN_LOSS, _PLAIN_CLASS_LOSS = 0.2, 0.75  # shares of guard images that need no test
 _PLAIN_LOSS_IMAGES = 5
 _FEWEST = 20  # held-back or guard images that can show anything
+
+_Hits = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -67,25 +69,26 @@ def judge_guard(domains: Sequence[GuardEvidence], risk: float) -> list[str]:
     called everything by one name sets no record for that class. A guard set may be too small for
     any loss to pass the test, so a very large one is refused without it.
     """
-    reasons = []
-    for found in domains:
-        names = np.unique(found.truth)
-        parts = [(found.domain, np.ones(len(found.truth), bool), risk, _PLAIN_LOSS[0])]
-        for name in names:
-            involved = (found.truth == name) | (found.best == name) | (found.now == name)
-            parts.append((f"{name} in {found.domain}", involved, risk / len(names), _PLAIN_LOSS[1]))
-        for title, part, allowed, share in parts:
-            best, now = (found.best == found.truth)[part], (found.now == found.truth)[part]
-            chance = sign_test(int((best & ~now).sum()), int((now & ~best).sum()))
-            if chance < allowed or best.sum() - now.sum() >= max(
-                _PLAIN_LOSS_IMAGES, share * len(now)
-            ):
-                reasons.append(
-                    f"On {title}, {now.sum()} of {len(now)} guard images are right, down from "
-                    f"{best.sum()} at best (p = {chance:.1g})."
-                )
-                break
-    return reasons
+    firsts = (next(_losses(found, risk), None) for found in domains)
+    return list(filter(None, firsts))
+
+
+def _losses(found: GuardEvidence, risk: float) -> Iterator[str]:
+    best, now = found.best == found.truth, found.now == found.truth
+    yield from _loss(found.domain, best, now, risk, _PLAIN_DOMAIN_LOSS)
+    for name in (names := np.unique(found.truth)):
+        part = (found.truth == name) | (found.best == name) | (found.now == name)
+        title = f"{name} in {found.domain}"
+        yield from _loss(title, best[part], now[part], risk / len(names), _PLAIN_CLASS_LOSS)
+
+
+def _loss(title: str, best: _Hits, now: _Hits, risk: float, plain: float) -> Iterator[str]:
+    chance = sign_test(int((best & ~now).sum()), int((now & ~best).sum()))
+    if chance < risk or best.sum() - now.sum() >= max(_PLAIN_LOSS_IMAGES, plain * len(now)):
+        yield (
+            f"On {title}, {now.sum()} of {len(now)} guard images are right, down from "
+            f"{best.sum()} at best (p = {chance:.1g})."
+        )
 
 
 def judge_stream(found: StreamEvidence, config: Gate) -> list[str]:

@@ -7,6 +7,7 @@ from edgecdl_runtime.errors import EdgecdlError
 from edgecdl_runtime.records import Key, Record, Stored
 
 Kind = Literal["learn", "adapt", "verify"]  # the last only adds guard images
+Accuracy = dict[str, float | None]  # by domain; None where it has no guard images
 
 
 class Round(Record):
@@ -45,7 +46,7 @@ class Version(Stored):
     number: int
     parent: int | None
     round: Round
-    guard_accuracy: dict[str, float | None]  # by domain; None where it has no guard images
+    guard_accuracy: Accuracy
     contents: Contents
 
 
@@ -53,7 +54,7 @@ class Refusal(Stored):
     parent: int | None  # the version that stayed current
     after: int  # the highest version at the time
     round: Round
-    guard_accuracy: dict[str, float | None]  # the candidate's; empty if none was trained
+    guard_accuracy: Accuracy  # the candidate's; empty if none was trained
     reasons: list[str]
 
 

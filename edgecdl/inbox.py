@@ -63,10 +63,8 @@ class Inbox:
         Of a pack with a `flag`, only the device's condition is kept. A device keeps `room` samples.
         """
         manifest = pack.manifest
-        mine, identity = (
-            "packs WHERE device = ? AND installation = ?",
-            (manifest.device, manifest.installation),
-        )
+        mine = "packs WHERE device = ? AND installation = ?"
+        identity = (manifest.device, manifest.installation)
         # A device that was restored from a disk image may use a counter twice, for other contents.
         row = (*identity, manifest.counter, sha256(manifest.to_json()))
         with self._transaction() as database:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from edgecdl.config import Memory
-from edgecdl.data.sets import Images, Labelled
+from edgecdl.data.sets import Labelled
+from edgecdl.inference import embed_all, logits_from
 from edgecdl.methods.consolidation import select_replay, update_gmm
-from edgecdl.methods.training import embed_all
 from edgecdl.state import Domain, State
 from edgecdl_runtime.drift import Scatter
 from edgecdl_runtime.gmm import Floats
@@ -27,14 +27,14 @@ def take_labels(state: State, data: Labelled) -> None:
         )
 
 
-@torch.no_grad()
 def consolidate(
-    state: State, name: str, images: Images, given: Tensor | None, config: Memory
+    state: State, name: str, data: Labelled, fresh: Tensor, config: Memory, *, given: bool
 ) -> None:
-    """Refit the GMM and all that rests on it to the new model, and choose replay images."""
-    model, domain = state.model, state.domain(name)
-    fresh = embed_all(model, images)
-    labels = model.head(fresh).argmax(1).cpu() if given is None else given
+    """Refit the GMM and all that rests on it to the new model, and choose replay images.
+
+    `fresh` holds the embeddings of `data`, whose labels are `given` by the user, or else predicted.
+    """
+    model, domain, images, labels = state.model, state.domain(name), data.images, data.labels
 
     # An image that comes again is labelled afresh, unless the user gave its label.
     stays = ~domain.replay.images.among(images) | domain.trusted
@@ -49,7 +49,7 @@ def consolidate(
     sizes = [int(new.sum()) + len(old), *(len(known.replay) for known in others)]
     _fit_to_held_out(state, [domain, *others], all_embeddings.split(sizes))
 
-    trusted = torch.cat([torch.full((int(new.sum()),), given is not None), old_trusted])
+    trusted = torch.cat([torch.full((int(new.sum()),), given), old_trusted])
     own = slice(len(trusted))
     kept = select_replay(
         all_embeddings[own], all_labels[own], trusted, state.gmm, config.replay_per_class
@@ -57,7 +57,7 @@ def consolidate(
     from_new, from_old = kept.split([int(new.sum()), len(old)])
     state.domains[name] = replace(
         domain,
-        replay=Labelled.join([Labelled(images, labels)[new][from_new], old[from_old]]),
+        replay=Labelled.join([data[new][from_new], old[from_old]]),
         trusted=trusted[kept],
         trained=torch.cat([domain.trained, images.fingerprints]).unique(),
     )
@@ -76,7 +76,7 @@ def _fit_to_held_out(state: State, domains: list[Domain], trained: Sequence[Tens
     )
 
     def residuals(embeddings: Tensor) -> Floats:
-        predicted = model.head(embeddings.to(model.device)).argmax(1).cpu()
+        predicted = logits_from(model, embeddings).argmax(1)
         found: Floats = embeddings.numpy() - gmm.means[predicted.numpy()]
         return found
 

@@ -1,39 +1,34 @@
 """A project: `edgecdl.toml` and its store. Each round loads, trains and commits."""
 
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from edgecdl import exports, methods, rounds
-from edgecdl.backbone import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, fetch
+from edgecdl import exports, rounds
+from edgecdl.backbone import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
 from edgecdl.batches import Batches
 from edgecdl.config import Config
 from edgecdl.evaluation import Evaluation, score
-from edgecdl.history import Kind, Refusal, RefusedError, Round, Version, now
+from edgecdl.history import RefusedError, Round, Version, now
 from edgecdl.inbox import Inbox
+from edgecdl.inference import choose_device, classify
 from edgecdl.inputs import read_entries, read_labelled, read_unlabelled
-from edgecdl.methods.training import choose_device, classify
+from edgecdl.layout import CONFIG_FILE, STORE, create_project, exchange_location
 from edgecdl.pooling import class_mix
 from edgecdl.registry import Registry
 from edgecdl.releases import Releases
+from edgecdl.request import Request, domain_name
 from edgecdl.state import State
 from edgecdl.versions import Versions
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.exchange import Exchange, absolute
-from edgecdl_runtime.files import check_output, sole_writer, write_atomically
+from edgecdl_runtime.exchange import Exchange
+from edgecdl_runtime.files import PathLike, check_output, sole_writer, write_atomically
 from edgecdl_runtime.formats import bundle
-from edgecdl_runtime.formats.card import ENGINE_SUFFIX, Precision, Target
-from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.urls import is_url
+from edgecdl_runtime.formats.card import Precision, Target
 
-PathLike = str | os.PathLike[str]
-
-_CONFIG_FILE = "edgecdl.toml"
-_STORE = "store"
 _FIELD = "field"  # the domain of a device that is enrolled without one
 
 
@@ -42,13 +37,13 @@ class Project:
 
     def __init__(self, folder: PathLike = ".") -> None:
         self.folder = Path(folder)
-        if not (self.folder / _CONFIG_FILE).is_file():
+        if not (self.folder / CONFIG_FILE).is_file():
             raise InputError(
-                f"{self.folder} has no {_CONFIG_FILE}; run `edgecdl init`, or name the project's "
+                f"{self.folder} has no {CONFIG_FILE}; run `edgecdl init`, or name the project's "
                 "folder with --project"
             )
-        self.config = Config.read(self.folder / _CONFIG_FILE)
-        self.store = self.folder / _STORE
+        self.config = Config.read(self.folder / CONFIG_FILE)
+        self.store = self.folder / STORE
         self.versions = Versions(self.store)
         self.registry = Registry(self.store)
         self.releases = Releases(self.store)
@@ -66,26 +61,8 @@ class Project:
         exchange: str | None = None,
     ) -> "Project":
         """Make a project. It keeps the pretrained weights, so it needs no network afterwards."""
-        folder = Path(folder)
-        if (folder / _STORE).exists():
-            raise InputError(f"{folder / _STORE} exists already; choose another folder")
-        configured = (folder / _CONFIG_FILE).exists()  # as in a clone, since git ignores the store
-        if configured and exchange:
-            raise InputError(f"{folder / _CONFIG_FILE} exists already; set the exchange in it")
-        config = Config(exchange=absolute(exchange, Path.cwd())) if exchange else Config()
-        spec, pretrained = fetch(backbone, image_size, Path(weights) if weights else None)
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".init-", dir=folder) as scratch:
-            staged = Path(scratch) / _STORE
-            staged.mkdir(mode=0o700)  # it will hold the key, and some of the user's images
-            write_atomically(staged / ".gitignore", b"*\n")
-            Versions.create(staged, spec, pretrained)
-            Registry(staged).create_key()
-            if not configured:
-                write_atomically(folder / _CONFIG_FILE, config.to_toml().encode())
-            staged.rename(folder / _STORE)
-        if exchange and not is_url(exchange):
-            Path(config.exchange).mkdir(parents=True, exist_ok=True)
+        file = Path(weights) if weights else None
+        create_project(Path(folder), backbone, image_size, file, exchange)
         return cls(folder)
 
     def learn(
@@ -102,7 +79,7 @@ class Project:
 
         Return the new current version, or raise `RefusedError` if the gate refuses it.
         """
-        request = self.request("learn", domain, method, epochs, device, seed)
+        request = Request.of(self.config, "learn", domain, method, epochs, device, seed)
         with self.writing():
             state = self.versions.load(self.versions.current())
             head = state.model.head
@@ -125,20 +102,16 @@ class Project:
         seed: int = 0,
     ) -> Version:
         """Run an unlabelled round on folders, images, videos or packs. It ends as `learn` does."""
-        request = self.request("adapt", domain, method, epochs, device, seed)
+        request = Request.of(self.config, "adapt", domain, method, epochs, device, seed)
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
         with self.writing():
-            state = self.versions.load(self.existing())
+            state = self.versions.load(current := self.existing())
             stream = read_unlabelled(paths, self.registry, self.image_size, self.store)
             state.model.to(request.device)
-            mix = class_mix(stream.statistics, self.gmms(state), len(stream.images))
-            outcome = rounds.adapt(
-                state,
-                request,
-                self.batches.without_random(stream.images),
-                self.versions.pretrained(),
-                mix,
-            )
+            gmms = self.releases.gmms(current, state.known()[0])
+            mix = class_mix(stream.statistics, gmms, len(stream.images))
+            images = self.batches.without_random(stream.images)
+            outcome = rounds.adapt(state, request, images, self.versions.pretrained(), mix)
             return self.conclude(state, request, outcome, stream.unreadable)
 
     def evaluate(
@@ -169,18 +142,14 @@ class Project:
         number = self.existing()
         if check_with:
             extra = read_unlabelled([Path(check_with)], self.registry, self.image_size, None).images
-        state = self.versions.load(number)
-        if path.suffix == bundle.SUFFIX:
-            with self.writing():
-                built = exports.build_version(state, number, precision, target, extra)
+        with self.writing() if path.suffix == bundle.SUFFIX else nullcontext():
+            state = self.versions.load(number)
+            built = exports.build_version(state, number, precision, target, extra)
+            if path.suffix == bundle.SUFFIX:
                 release, signed = self.releases.sign(built, self.registry.signing_key())
                 write_atomically(path, signed)
-        else:
-            built = exports.build_version(state, number, precision, target, extra)
-            if path.suffix == ENGINE_SUFFIX:
-                exports.write_engine(path, built)
             else:
-                write_atomically(path, built.graph)
+                exports.write_unsigned(path, built)
         return exports.Export(
             path, number, release, precision, target, built.int8_layers, built.parity
         )
@@ -197,10 +166,9 @@ class Project:
 
     def enroll(self, name: str, output: PathLike, *, domain: str | None = None) -> None:
         """Admit a device, and write the secret file that `device init` takes."""
+        location = exchange_location(self.folder, self.config)
         with self.writing():
-            self.registry.enroll(
-                name, domain_name(domain or _FIELD), self._location(), Path(output)
-            )
+            self.registry.enroll(name, domain_name(domain or _FIELD), location, Path(output))
 
     def revoke(self, name: str) -> int:
         """Shut a device out, and withdraw its samples. Return how many were waiting."""
@@ -231,34 +199,7 @@ class Project:
                 self._writer = None
 
     def exchange(self) -> Exchange:
-        return Exchange(self._location())
-
-    def gmms(self, state: State) -> list[Gmm]:
-        """Return the current `state`'s GMM as each of its releases has it, rounding included."""
-        gmm, current = state.known()[0], self.versions.current()
-        released = self.releases.records.items().values()
-        updates = {found.model: found.means for found in released if found.version == current}
-        return [gmm.model_copy(update={"model": k, "means": v}) for k, v in updates.items()] or [
-            gmm
-        ]
-
-    def request(
-        self,
-        kind: Kind,
-        domain: str,
-        method: str | None = None,
-        epochs: int | None = None,
-        device: str | None = None,
-        seed: int = 0,
-    ) -> rounds.Request:
-        """Check a round's options, before any work is done."""
-        changes = {} if kind == "verify" else {kind: {"method": method, "epochs": epochs}}
-        config = self.config.override(**changes)
-        if kind == "learn":
-            rounds.find_method(methods.LEARN, config.learn.method)
-        elif kind == "adapt":
-            rounds.find_method(methods.ADAPT, config.adapt.method)
-        return rounds.Request(kind, domain_name(domain), config, seed, choose_device(device))
+        return Exchange(exchange_location(self.folder, self.config))
 
     def existing(self, version: int | None = None) -> int:
         number = self.versions.current() if version is None else version
@@ -272,7 +213,7 @@ class Project:
     def conclude(
         self,
         state: State,
-        request: rounds.Request,
+        request: Request,
         outcome: rounds.Outcome,
         unreadable: int = 0,
         new_classes: Sequence[str] = (),
@@ -294,29 +235,9 @@ class Project:
             batch=request.batch,
         )
         if outcome.reasons:
-            refusal = Refusal(
-                parent=self.versions.current(),
-                after=max(self.versions.numbers(), default=0),
-                round=record,
-                guard_accuracy=outcome.guard_accuracy,
-                reasons=outcome.reasons,
-            )
-            self.versions.note_refusal(refusal)
+            refusal = self.versions.refuse(record, outcome.guard_accuracy, outcome.reasons)
             raise RefusedError(refusal)
         version = self.versions.commit(state, record, outcome.guard_accuracy)
         released = self.releases.versions_in_use(self.inbox.running())
         self.versions.prune(request.config.memory.versions, {version.parent, *released})
         return version
-
-    def _location(self) -> str:
-        """A missing folder is made only inside the project: any other may be an unplugged disk."""
-        location = absolute(self.config.exchange, self.folder)
-        if not is_url(location) and Path(location).is_relative_to(self.folder.resolve()):
-            Path(location).mkdir(parents=True, exist_ok=True)
-        return location
-
-
-def domain_name(name: str) -> str:
-    if not name.strip() or not name.isprintable():
-        raise InputError(f"the domain name {name!r} is empty or has control characters; change it")
-    return name.strip()

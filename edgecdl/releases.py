@@ -10,6 +10,7 @@ from edgecdl_runtime.files import numbers_in, remove_partial_files, write_atomic
 from edgecdl_runtime.formats.bundle import SUFFIX, Bundle, BundleManifest
 from edgecdl_runtime.formats.card import Precision, Target
 from edgecdl_runtime.formats.notices import Index
+from edgecdl_runtime.gmm import Gmm
 from edgecdl_runtime.records import Array, Series, Stored
 
 
@@ -39,6 +40,16 @@ class Releases:
         self.records.put(number, record)
         return number, Bundle(BundleManifest(release=number, card=card), built.graph).to_bytes(key)
 
+    def gmms(self, version: int, gmm: Gmm) -> list[Gmm]:
+        """Return a version's `gmm` as each of its releases has it, rounding included."""
+        own = [found for found in self.records.items().values() if found.version == version]
+        moved = [gmm.model_copy(update={"model": made.model, "means": made.means}) for made in own]
+        return moved or [gmm]
+
+    def version_of(self, release: int | None) -> int | None:
+        found = self.records.get(release or 0)
+        return found.version if found else None
+
     def index(self) -> Index:
         return Index.read(self._index) if self._index.exists() else Index(offers=[])
 
@@ -61,5 +72,5 @@ class Releases:
     def versions_in_use(self, running: Collection[int]) -> set[int]:
         """Return those that devices run or are offered, and the last two, which go by hand too."""
         offered = [offer.release for offer in self.index().offers]
-        found = map(self.records.get, {*running, *offered, *self.records.numbers()[-2:]})
-        return {release.version for release in found if release}
+        releases = {*running, *offered, *self.records.numbers()[-2:]}
+        return set(filter(None, map(self.version_of, releases)))

@@ -1,45 +1,23 @@
 """One round, in memory: hold images out, run a method, ask the gate, consolidate. No I/O."""
 
-import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from edgecdl import evidence, gate, memory, methods
 from edgecdl.backbone import Weights
-from edgecdl.config import Config
 from edgecdl.data.duplicates import Lookalikes, one_of_each
 from edgecdl.data.guard import NO_GROUP, split_guard, split_stream
 from edgecdl.data.sets import Images, Labelled
-from edgecdl.history import Kind
+from edgecdl.history import Accuracy
+from edgecdl.inference import embed_all, logits_from
 from edgecdl.methods import ranks
 from edgecdl.methods.jobs import AdaptJob, LearnJob
-from edgecdl.methods.training import classify
 from edgecdl.model import Witness
+from edgecdl.request import Request
 from edgecdl.state import State
 from edgecdl_runtime.errors import InputError
-
-_Method = TypeVar("_Method")
-
-
-@dataclass(frozen=True)
-class Request:
-    kind: Kind
-    domain: str
-    config: Config
-    seed: int
-    device: torch.device
-    batch: str | None = None
-    started: float = field(default_factory=time.monotonic)
-
-    @property
-    def method(self) -> str:
-        return {"learn": self.config.learn.method, "adapt": self.config.adapt.method}.get(
-            self.kind, "none"
-        )
 
 
 @dataclass(frozen=True)
@@ -48,14 +26,8 @@ class Outcome:
 
     trained: int
     held_out: int  # guard and held-back images, with their like, and any that the method left out
-    guard_accuracy: dict[str, float | None]  # by domain; None where it has no guard images
+    guard_accuracy: Accuracy
     reasons: list[str]
-
-
-def find_method(known: Mapping[str, _Method], name: str) -> _Method:
-    if name not in known:
-        raise InputError(f"there is no method {name!r} here; choose from {', '.join(known)}")
-    return known[name]
 
 
 def learn(
@@ -63,54 +35,51 @@ def learn(
 ) -> Outcome:
     """Update `state` with labelled images of a domain."""
     name, config = request.domain, request.config
-    method = find_method(methods.LEARN, config.learn.method)
     memory.take_labels(state, data)
     train = _extend_guard(state, request, data, groups)
     _check_new_classes(state, train)
     evidence.note_best(state, config.gate.enabled)
     replay, trusted = state.replay(), state.trusted()
     job = LearnJob(state.model, name, train, replay, trusted, pretrained, state.experts, config)
-    ranks.run(method, job, request.seed)
+    ranks.run(methods.LEARN[request.method], job, request.seed)
     guards = evidence.on_guard(state)
     reasons = gate.judge_guard(guards, config.gate.learn_risk) if config.gate.enabled else []
     if not reasons:
-        memory.consolidate(state, name, train.images, train.labels, config.memory)
+        embeddings = embed_all(state.model, train.images)
+        memory.consolidate(state, name, train, embeddings, config.memory, given=True)
     return Outcome(len(train), len(data) - len(train), _accuracy(state, guards), reasons)
 
 
 def adapt(
     state: State, request: Request, images: Images, pretrained: Weights, mix: Tensor | None = None
 ) -> Outcome:
-    """Update `state` with unlabelled images of a domain.
-
-    A buffer evens the classes out, so `mix` (C,) says how often each was predicted in the field.
-    """
+    """Update `state` with unlabelled images of a domain. `mix` counts its classes in the field."""
     name, config, model = request.domain, request.config, state.model
-    method = find_method(methods.ADAPT, config.adapt.method)
     stream = images[_some(~Lookalikes(images).of(state.guard().images))]
     stream = stream[one_of_each(stream)]  # copies would outvote an image's true neighbours
     if reasons := gate.judge_size(len(stream), config.gate):
         return Outcome(0, 0, {}, reasons)
-    weights = _weights(state, stream, mix)
-    before = evidence.Before.of(state, stream, weights) if config.gate.enabled else None
+    before = evidence.Before.of(state, stream, mix)
     split = split_stream(stream, state.trained_on(stream), config.memory)
-    train = stream[split.train]
+    train, weights = stream[split.train], before.weights[split.train]
     state.domains[name] = replace(state.domain(name), held_back=stream[split.held])
 
     evidence.note_best(state, config.gate.enabled)
     witness = Witness(model.spec, pretrained).to(model.device)
     replay, trusted = state.replay(), state.trusted()
-    job = AdaptJob(
-        model, train, weights[split.train], witness, replay, trusted, *state.known(), config
-    )
-    train = ranks.run(method, job, request.seed) or train
+    job = AdaptJob(model, train, weights, witness, replay, trusted, *state.known(), config)
+    train = ranks.run(methods.ADAPT[request.method], job, request.seed) or train
+
+    embeddings = embed_all(model, stream).cpu()
+    after = Labelled(stream, logits_from(model, embeddings).argmax(1))
     guards, reasons = evidence.on_guard(state), []
-    if before is not None:
-        found = evidence.on_stream(state, name, stream, before, witness, config.gate)
+    if config.gate.enabled:
+        found = evidence.on_stream(state, name, after, before, witness, config.gate)
         reasons = gate.judge_guard(guards, config.gate.adapt_risk)
         reasons += gate.judge_stream(found, config.gate)
     if not reasons:
-        memory.consolidate(state, name, train, None, config.memory)
+        used = stream.among(train)
+        memory.consolidate(state, name, after[used], embeddings[used], config.memory, given=False)
     return Outcome(len(train), len(images) - len(train), _accuracy(state, guards), reasons)
 
 
@@ -122,15 +91,6 @@ def verify(state: State, request: Request, data: Labelled) -> Outcome:
     state.domains[request.domain] = replace(domain, guard=Labelled.join([domain.guard, new]))
     evidence.note_best(state, gated=True)
     return Outcome(0, len(new), _accuracy(state, evidence.on_guard(state)), [])
-
-
-def _weights(state: State, stream: Images, mix: Tensor | None) -> Tensor:
-    """Return how much of the field's stream each image stands for; 1 on average."""
-    if mix is None:
-        return torch.ones(len(stream))
-    labels = classify(state.model, stream)
-    weights = (mix[labels].float() + 1) / labels.bincount()[labels]
-    return weights / weights.mean()
 
 
 def _extend_guard(state: State, request: Request, data: Labelled, groups: Tensor) -> Labelled:
@@ -159,7 +119,7 @@ def _check_new_classes(state: State, train: Labelled) -> None:
         )
 
 
-def _accuracy(state: State, guards: list[gate.GuardEvidence]) -> dict[str, float | None]:
+def _accuracy(state: State, guards: list[gate.GuardEvidence]) -> Accuracy:
     measured = {found.domain: float((found.now == found.truth).mean()) for found in guards}
     return {name: measured.get(name) for name in state.domains}
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from edgecdl.backbone import Backbone, Weights
 from edgecdl.data.sets import Images, Labelled
-from edgecdl.history import Contents, Refusal, Round, Version
+from edgecdl.history import Accuracy, Contents, Refusal, Round, Version
 from edgecdl.methods.jobs import Expert
 from edgecdl.model import Head, Model
 from edgecdl.objects import Objects
@@ -81,8 +81,18 @@ class Versions:
     def refusals(self) -> list[Refusal]:
         return list(self._refusals.items().values())
 
-    def note_refusal(self, refusal: Refusal) -> None:
+    def refuse(self, made: Round, accuracy: Accuracy, reasons: list[str]) -> Refusal:
+        """Record a round whose candidate is dropped. Hold the project's lock."""
+        pointer = _Pointer.read(self._pointer)
+        refusal = Refusal(
+            parent=pointer.current,
+            after=pointer.highest,
+            round=made,
+            guard_accuracy=accuracy,
+            reasons=reasons,
+        )
         self._refusals.put(self._refusals.next_number(), refusal)
+        return refusal
 
     def history(self) -> list[Version | Refusal]:
         """Return every round in order: not the clock's, which may be wrong."""
@@ -115,7 +125,7 @@ class Versions:
             unknown_above=contents.unknown_above,
         )
 
-    def commit(self, state: State, round_: Round, accuracy: dict[str, float | None]) -> Version:
+    def commit(self, state: State, made: Round, accuracy: Accuracy) -> Version:
         """Store `state` as the next version and make it current. Hold the project's lock."""
         put, (gmm, scatter) = self._objects.put_tensors, state.known()
         contents = Contents(
@@ -132,7 +142,7 @@ class Versions:
         version = Version(
             number=_Pointer.read(self._pointer).highest + 1,
             parent=self.current(),
-            round=round_,
+            round=made,
             guard_accuracy=accuracy,
             contents=contents,
         )

@@ -7,9 +7,9 @@ from torch.nn.functional import normalize
 from edgecdl.backbone import fetch
 from edgecdl.config import Config
 from edgecdl.data.sets import Labelled
+from edgecdl.inference import classify
 from edgecdl.methods import duct
 from edgecdl.methods.jobs import Expert, LearnJob
-from edgecdl.methods.training import classify
 from edgecdl.model import Head, Model
 from edgecdl_runtime.errors import NumericalError
 from tests.support import CLASSES, QUICK, SIZE, labelled, write_weights

@@ -75,10 +75,8 @@ def _take(
     # A fair draw, if they are too many. A device sends no junk, unless it is broken.
     drawn = sorted(opened.samples, key=sha256)[:room]
     samples = [sample for sample, _ in usable(drawn, project.image_size, Gallery(len(drawn) + 1))]
-    device, fault = (
-        opened.manifest.device,
-        flag(opened.manifest.statistics, len(drawn), len(samples)),
-    )
+    device = opened.manifest.device
+    fault = flag(opened.manifest.statistics, len(drawn), len(samples))
     if (added := project.inbox.add(pack.Pack(opened.manifest, samples), fault, room)) is None:
         found.duplicates += 1
         return device

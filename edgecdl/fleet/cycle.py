@@ -22,6 +22,7 @@ from edgecdl.fleet.trials import obstacles, open_trial, promote
 from edgecdl.history import Refusal, RefusedError
 from edgecdl.pooling import shares
 from edgecdl.project import Project
+from edgecdl.request import Request
 from edgecdl_runtime.errors import EdgecdlError, InputError, NumericalError
 
 _Waiting = Mapping[str, Mapping[str | None, int]]  # samples by device and batch
@@ -48,7 +49,7 @@ class Cycled:
 
 def run_cycle(project: Project, **options: Any) -> Cycled:
     """`options` are those of `Project.adapt`: method, epochs, device and seed."""
-    request = project.request("adapt", "each", **options)
+    request = Request.of(project.config, "adapt", "each", **options)
     with project.writing():
         project.existing()
         result = Cycled(collect(project))
@@ -77,7 +78,7 @@ def run_cycle(project: Project, **options: Any) -> Cycled:
     return result
 
 
-def _decide(project: Project, request: rounds.Request, waiting: _Waiting) -> Decision:
+def _decide(project: Project, request: Request, waiting: _Waiting) -> Decision:
     config, domain = project.config.cycle, request.domain
     counts = {device: sum(batches.values()) for device, batches in waiting.items()}
     by_device = distinct_images(project, shares(counts, config))
@@ -101,9 +102,8 @@ def _decide(project: Project, request: rounds.Request, waiting: _Waiting) -> Dec
         pretrained = project.versions.pretrained()
         images = project.batches.without_random(images[distinct(images)])
         outcome = rounds.adapt(state, request, images, pretrained, mix)
-        return Decision(
-            domain, "accepted", count, drift, project.conclude(state, request, outcome).number
-        )
+        version = project.conclude(state, request, outcome)
+        return Decision(domain, "accepted", count, drift, version.number)
     except RefusedError as error:
         return Decision(domain, "refused", count, drift, reasons=error.refusal.reasons)
     except (InputError, NumericalError) as error:  # the other domains still get their rounds
@@ -120,8 +120,8 @@ def _settle(project: Project) -> None:
 def _is_unpublished(project: Project) -> bool:
     """A cycle publishes only after a round of its own; a person publishes their own work."""
     current = project.existing()
-    offered = (project.releases.records.get(o.release) for o in project.releases.index().offers)
-    newest = max((release.version for release in offered if release), default=0)
+    offered = (project.releases.version_of(o.release) for o in project.releases.index().offers)
+    newest = max(filter(None, offered), default=0)
     is_last = current == max(project.versions.numbers())
     return is_last and current > newest and project.versions.record(current).round.batch is not None
 

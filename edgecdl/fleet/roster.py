@@ -22,7 +22,6 @@ class Row:
 
 def roster(project: Project) -> list[Row]:
     contacts = project.inbox.contacts()
-    versions = {n: release.version for n, release in project.releases.records.items().items()}
     rows = []
     for name, member in project.registry.members().items():
         if (contact := contacts.get(name)) is None:
@@ -30,6 +29,7 @@ def roster(project: Project) -> list[Row]:
             continue
         told = contact.condition
         rolled_back = f"it rolled release {told.rejected} back" if told.rejected else None
+        problems = filter(None, [contact.flag, rolled_back, *told.problems])
         rows.append(
             Row(
                 name,
@@ -37,14 +37,12 @@ def roster(project: Project) -> list[Row]:
                 member.revoked,
                 last_contact=contact.time,
                 release=told.release,
-                version=versions.get(told.release or 0),
+                version=project.releases.version_of(told.release),
                 backend=_printable(told.backend) if told.backend else None,
                 drift=None if contact.drift is None else round(contact.drift, 3),
                 drifted=(contact.drift or 0) > 1,
                 waiting_samples=project.inbox.count(name),
-                problems=list(
-                    map(_printable, filter(None, [contact.flag, rolled_back, *told.problems]))
-                ),
+                problems=list(map(_printable, problems)),
             )
         )
     return rows

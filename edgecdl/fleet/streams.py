@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgecdl.data.sets import Images
-from edgecdl.methods.training import embed_all
+from edgecdl.inference import embed_all, logits_from
 from edgecdl.pooling import class_mix
 from edgecdl.project import Project
 from edgecdl.state import State
@@ -49,7 +49,8 @@ def highest_drift(
     A device's `recent` statistics stand for a bounded number of frames, so none outweighs the
     rest. Those of another model are never merged in: that device's images are embedded afresh.
     """
-    (current, scatter), gmms = state.known(), project.gmms(state)
+    current, scatter = state.known()
+    gmms = project.releases.gmms(project.existing(), current)
     known, scores = {gmm.model: gmm for gmm in (*gmms, current)}, [0.0]
     pooled: dict[str, Gmm] = {}
     for device, own in images.items():
@@ -67,7 +68,8 @@ def highest_drift(
 
 def field_mix(project: Project, state: State, images: Mapping[str, Images]) -> Tensor | None:
     """Return the class mix of the distinct frames, with each device weighted by its images."""
-    gmms, counts, covered = project.gmms(state), torch.zeros(len(state.model.head.classes)), 0
+    gmms = project.releases.gmms(project.existing(), state.known()[0])
+    counts, covered = torch.zeros(len(state.model.head.classes)), 0
     for device, own in images.items():
         sent = project.inbox.statistics(device)
         if sent and (mix := class_mix([sent], gmms, len(own))) is not None:
@@ -75,8 +77,7 @@ def field_mix(project: Project, state: State, images: Mapping[str, Images]) -> T
     return counts if 2 * covered >= sum(map(len, images.values())) else None
 
 
-@torch.no_grad()
 def _afresh(state: State, images: Images) -> Gmm:
-    embeddings, head = embed_all(state.model, images), state.model.head
-    labels = head(embeddings).argmax(1).cpu().numpy()
-    return Gmm.fit(state.known()[0].model, embeddings.cpu().numpy(), labels, len(head.classes))
+    embeddings, known = embed_all(state.model, images).cpu(), state.known()[0]
+    labels = logits_from(state.model, embeddings).argmax(1)
+    return Gmm.fit(known.model, embeddings.numpy(), labels.numpy(), len(known.counts))

@@ -14,11 +14,11 @@ _FRAMES = 20  # that a device must have classified, not counting blank ones
 def open_trial(project: Project) -> Offer | None:
     """Return the trial that the current version is, or comes from."""
     offer = project.releases.index().newest()
-    release = project.releases.records.get(offer.release) if offer and offer.devices else None
+    tried = project.releases.version_of(offer.release) if offer and offer.devices else None
     number = project.versions.current()
-    while release and number and number > release.version:
+    while tried and number and number > tried:
         number = project.versions.record(number).parent
-    return offer if release and number == release.version else None
+    return offer if tried and number == tried else None
 
 
 def obstacles(project: Project, trial: Offer) -> list[str]:
@@ -49,4 +49,4 @@ def promote(project: Project, trial: Offer) -> Published:
     releases = project.releases
     releases.set_index(releases.index().with_offer(trial.model_copy(update={"devices": None})))
     mirror(project, project.exchange())
-    return Published(releases.records.items()[trial.release].version, trial.release, None)
+    return Published(releases.version_of(trial.release) or 0, trial.release, None)

@@ -17,16 +17,18 @@ from edgecdl.data.guard import NO_GROUP
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.fleet.streams import distinct_images
 from edgecdl.history import Version
+from edgecdl.inference import choose_device, embed_all, logits_from, logits_of
 from edgecdl.inputs import read_unlabelled
 from edgecdl.labelling.choice import most_useful
 from edgecdl.labelling.handoff import Task, read_answers, write_tasks
 from edgecdl.listing import new_classes
-from edgecdl.methods.training import choose_device, embed_all, logits_of, steps_per_epoch
+from edgecdl.methods.training import steps_per_epoch
 from edgecdl.pooling import shares
-from edgecdl.project import PathLike, Project, domain_name
+from edgecdl.project import Project
+from edgecdl.request import Request, domain_name
 from edgecdl.state import State
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import check_output
+from edgecdl_runtime.files import PathLike, check_output
 
 _log = logging.getLogger(__name__)
 _MOST_CANDIDATES = 10_000
@@ -67,9 +69,8 @@ def export_labels(
         wanted = count // 2 if random is None else random
         drawn = images[untrained[: min(wanted, len(images) * wanted // max(count + wanted, 1))]]
         rest = images[~Lookalikes(images).of(drawn)]
-        model = state.model.to(target).requires_grad_(False)
-        embeddings = embed_all(model, rest)
-        useful = rest[most_useful(embeddings.cpu(), model.head(embeddings).cpu(), count, seed)]
+        embeddings = embed_all(model := state.model.to(target), rest).cpu()
+        useful = rest[most_useful(embeddings, logits_from(model, embeddings), count, seed)]
         chosen = Images.join([drawn, useful])
         if not len(chosen):
             raise InputError(f"there is no image of {name} to label; name some, or run a cycle")
@@ -98,7 +99,7 @@ def import_labels(project: Project, answers: PathLike, **options: Any) -> Versio
         numbers = torch.tensor([answer.number for answer in given])
         if numbers.max() >= len(batch.images):
             raise InputError(f"{answers} has an image that was renamed; give it its old name")
-        request = project.request("learn", batch.domain, **options)
+        request = Request.of(project.config, "learn", batch.domain, **options)
         state.model.to(request.device)
         added = new_classes((answer.label for answer in given), known)
         labels = torch.tensor([[*known, *added].index(answer.label) for answer in given])
@@ -106,10 +107,9 @@ def import_labels(project: Project, answers: PathLike, **options: Any) -> Versio
         guard = drawn & (data.labels < len(known)) & ~state.trained_on(data.images)
         _log.info("%d images join the guard set, and %d train", guard.sum(), (~guard).sum())
         if guard.any():
-            verifying = project.request("verify", batch.domain)
-            version = project.conclude(
-                state, verifying, rounds.verify(state, verifying, data[guard])
-            )
+            verifying = Request.of(project.config, "verify", batch.domain)
+            outcome = rounds.verify(state, verifying, data[guard])
+            version = project.conclude(state, verifying, outcome)
             if guard.all():
                 return version
         state.model.head.add_classes(added)
@@ -119,7 +119,7 @@ def import_labels(project: Project, answers: PathLike, **options: Any) -> Versio
         return project.conclude(state, request, outcome, new_classes=added)
 
 
-def _for_a_few(request: rounds.Request, count: int, options: dict[str, Any]) -> rounds.Request:
+def _for_a_few(request: Request, count: int, options: dict[str, Any]) -> Request:
     """Hold none of the useful images out: they are no fair sample."""
     learn = request.config.learn
     enough = -(-_FEWEST_STEPS // steps_per_epoch(count, learn.batch_size))

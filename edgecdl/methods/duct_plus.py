@@ -20,11 +20,11 @@ from edgecdl_runtime.errors import InputError
 
 def learn(job: LearnJob) -> None:
     model, config = job.model, job.config.duct_plus
-    first = not model.head.blocks
+    if not model.head.blocks:
+        fine_tune(job)
+        return
     before = [parameter.detach().clone() for parameter in model.backbone.parameters()]
     fine_tune(job)
-    if first:
-        return
     for parameter, start in zip(model.backbone.parameters(), before, strict=True):
         parameter.data.lerp_(start, 1 - config.merge)
     embeddings = Trainer(model, job.config.training).embed_all(job.data.images)

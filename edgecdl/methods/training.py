@@ -1,7 +1,6 @@
-"""The one training loop, and the passes through the backbone that every method makes."""
+"""The one training loop, and the batches and views that methods feed it."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,31 +12,17 @@ from tqdm import tqdm
 
 from edgecdl.config import Training
 from edgecdl.data.sets import Images
+from edgecdl.inference import autocast, embed_unchecked, finite
 from edgecdl.methods import ranks
 from edgecdl.methods.augment import PatchDropout, crop, distort
 from edgecdl.methods.styles import restyle
 from edgecdl.model import Model
-from edgecdl_runtime.errors import InputError, NumericalError
+from edgecdl_runtime.errors import NumericalError
 
 SMOOTHING = 0.05  # of labels on strong views, which may have lost their subject
-_EMBED_BATCH = 64
 _WARM_UP = 0.1  # share of the steps over which the rate rises
 _MAX_GRADIENT_NORM = 5.0
 _USUAL_WEIGHT = 0.06  # the root mean square at which a rate is taken as it is
-
-
-def choose_device(name: str | None) -> torch.device:
-    """Return the device asked for, never another; by default CUDA when present, else the CPU."""
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if not re.fullmatch(r"cpu|cuda(:\d)?", name):
-        raise InputError(f"the device {name!r} is unknown; use cpu, cuda or cuda:N")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"{name} is not available: torch sees {torch.cuda.device_count()} GPUs; "
-            "check the driver, or use --device cpu"
-        )
-    return device
 
 
 def batches(count: int, batch_size: int) -> Iterator[Tensor]:
@@ -57,39 +42,6 @@ def replay_batches(trusted: Tensor, batch_size: int) -> Iterator[Tensor]:
 
 def steps_per_epoch(count: int, batch_size: int) -> int:
     return max(1, math.ceil(count / batch_size))
-
-
-def embed_all(model: Model, images: Images) -> Tensor:
-    """Return the images' embeddings (N, D), on the model's device."""
-    return _finite(_embed(model, images, mixed=False))
-
-
-@torch.no_grad()
-def _embed(model: Model, images: Images, *, mixed: bool) -> Tensor:
-    embeddings = torch.empty(len(images), model.spec.width, device=model.device)
-    starts = range(0, len(images), _EMBED_BATCH)
-    for start in tqdm(starts, "embedding", unit="batch", leave=False, disable=None):
-        part = slice(start, start + _EMBED_BATCH)
-        with _autocast(model.device, mixed):
-            embeddings[part] = model.embed(images[part].pixels().to(model.device))
-    return embeddings
-
-
-def _finite(embeddings: Tensor) -> Tensor:
-    if not embeddings.isfinite().all():
-        raise NumericalError("the model's output is not finite; lower the learning rate")
-    return embeddings
-
-
-@torch.no_grad()
-def logits_of(model: Model, images: Images) -> Tensor:
-    """Return the images' logits (N, C), on the CPU, computed in FP32 as when deployed."""
-    parts = embed_all(model, images).split(_EMBED_BATCH)
-    return torch.cat([model.head(part).cpu() for part in parts])
-
-
-def classify(model: Model, images: Images) -> Tensor:
-    return logits_of(model, images).argmax(1)
 
 
 @dataclass(frozen=True)
@@ -137,13 +89,13 @@ class Trainer:
 
     def embed(self, pixels: Tensor) -> Tensor:
         """Embed with gradients. Only the backbone runs in mixed precision; losses stay in FP32."""
-        with _autocast(self.model.device, self.mixed):
+        with autocast(self.model.device, self.mixed):
             own = self.model.embed(pixels[ranks.share(len(pixels))])
         return ranks.gather(own, len(pixels))
 
     def embed_all(self, images: Images) -> Tensor:
-        own = _embed(self.model, images[ranks.share(len(images))], mixed=self.mixed)
-        return _finite(ranks.gather(own, len(images)))
+        own = embed_unchecked(self.model, images[ranks.share(len(images))], mixed=self.mixed)
+        return finite(ranks.gather(own, len(images)))
 
     def backbone_group(self, rate: float) -> tuple[list[nn.Parameter], float]:
         """Return the backbone's parameters, and `rate` scaled to their size by a power of two.
@@ -193,7 +145,3 @@ class Trainer:
         if self.config.optimiser == "sgd":
             return torch.optim.SGD(listed, momentum=0.9, weight_decay=self.config.weight_decay)
         return torch.optim.AdamW(listed, weight_decay=self.config.weight_decay, fused=True)
-
-
-def _autocast(device: torch.device, enabled: bool) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)

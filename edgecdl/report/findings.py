@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from sklearn.metrics import confusion_matrix
 from torch import Tensor
 
 from edgecdl.data.sets import Images
 from edgecdl.history import Version
-from edgecdl.methods.training import classify, embed_all
+from edgecdl.inference import classify, embed_all, logits_from
 from edgecdl.project import Project
 from edgecdl.report.charts import Map, class_map
 from edgecdl.state import State
@@ -56,8 +57,7 @@ def confusion(state: State, *, images: bool) -> Confusion | None:
     if not len(guard):
         return None
     predicted = classify(state.model, guard.images)
-    counts = np.zeros((len(names), len(names)), int)
-    np.add.at(counts, (guard.labels.numpy(), predicted.numpy()), 1)
+    counts = confusion_matrix(guard.labels, predicted, labels=np.arange(len(names)))
     errors = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
     shown = np.sort(np.argsort(-errors, kind="stable")[:_MATRIX_CLASSES])
     mistakes = []
@@ -74,7 +74,6 @@ def confusion(state: State, *, images: bool) -> Confusion | None:
     )
 
 
-@torch.no_grad()
 def last_shift(project: Project, state: State) -> Shift | None:
     """Return it for the round that made the current weights, if its parent is still whole."""
     version = project.versions.record(project.existing())
@@ -83,11 +82,10 @@ def last_shift(project: Project, state: State) -> Shift | None:
     if version.parent is None or project.versions.is_pruned(version.parent):
         return None
     earlier, domain = project.versions.load(version.parent), state.domain(version.round.domain)
-    images = Images.join([domain.held_back, domain.guard.images, domain.replay.images])[
-        :_MAP_IMAGES
-    ]
+    stored = Images.join([domain.held_back, domain.guard.images, domain.replay.images])
+    images = stored[:_MAP_IMAGES]
     after = embed_all(state.model, images)
-    labels = state.model.head(after).argmax(1).cpu().numpy() if len(images) else np.zeros(0, int)
+    labels = logits_from(state.model, after).argmax(1).numpy()
     shared = len(earlier.model.head.classes)
     frequent = np.argsort(-np.bincount(labels, minlength=shared)[:shared], kind="stable")
     classes = np.sort(frequent[:_MAP_CLASSES])
@@ -105,7 +103,7 @@ def last_shift(project: Project, state: State) -> Shift | None:
 
 def _map(state: State, classes: NDArray[np.int64], embeddings: Tensor) -> Map:
     def head(points: Floats) -> Floats:
-        logits: Floats = state.model.head(torch.tensor(points).to(embeddings)).cpu().numpy()
+        logits: Floats = logits_from(state.model, torch.tensor(points).float()).numpy()
         return logits
 
     return class_map(state.known()[0], classes, embeddings.cpu().numpy(), head)

@@ -6,11 +6,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from edgecdl.fleet import roster
 from edgecdl.history import Version, now
-from edgecdl.methods.training import choose_device
-from edgecdl.project import PathLike, Project
+from edgecdl.inference import choose_device
+from edgecdl.project import Project
 from edgecdl.report import charts
 from edgecdl.report.findings import confusion, last_shift
-from edgecdl_runtime.files import check_output, write_atomically
+from edgecdl_runtime.files import PathLike, check_output, write_atomically
 
 
 def write_report(

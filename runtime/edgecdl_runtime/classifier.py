@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from edgecdl_runtime.errors import ImageError
+from edgecdl_runtime.files import PathLike
 from edgecdl_runtime.formats.bundle import Bundle
 from edgecdl_runtime.gmm import Floats
 from edgecdl_runtime.images import Color, Picture, prepare
@@ -39,11 +40,11 @@ class Classifier:
 
     def __init__(
         self,
-        model_path: str | os.PathLike[str] | Bundle,
+        model_path: PathLike | Bundle,
         backend: BackendName = "auto",
         *,
         threads: int = 0,
-        cache: str | os.PathLike[str] | None = None,
+        cache: PathLike | None = None,
     ) -> None:
         """`threads` share one image's inference on the CPU; `cache` holds TensorRT's engines."""
         model = model_path if isinstance(model_path, Bundle) else Path(model_path)
@@ -51,9 +52,7 @@ class Classifier:
         self.backend, self.backend_reason = choice.backend, choice.reason
 
     @classmethod
-    def for_many(
-        cls, model_path: str | os.PathLike[str], backend: BackendName = "auto"
-    ) -> "Classifier":
+    def for_many(cls, model_path: PathLike, backend: BackendName = "auto") -> "Classifier":
         """Return one for `predict_all`: a core does more with its own image than with a share."""
         return cls(model_path, backend, threads=_CORES // _WORKERS)
 

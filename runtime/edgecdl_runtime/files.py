@@ -11,6 +11,8 @@ from filelock import FileLock, Timeout
 
 from edgecdl_runtime.errors import BusyError, InputError
 
+PathLike = str | os.PathLike[str]
+
 OWNER_ONLY = 0o600
 MAX_FILE_BYTES = 2**31  # the most that an ONNX file can hold
 _PARTIAL = ".partial"

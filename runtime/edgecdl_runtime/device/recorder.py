@@ -69,11 +69,8 @@ class Recorder:
         self._sift()
         with self._committing:
             with self._sifting:
-                statistics, frames, offered = (
-                    self._unsaved,
-                    self._frames,
-                    self._selection.unwritten(),
-                )
+                statistics, frames = self._unsaved, self._frames
+                offered = self._selection.unwritten()
                 self._unsaved, self._frames = None, 0
             if statistics is None:
                 return

@@ -1,6 +1,5 @@
 """Classify frames with the installed model, and gather what the next round needs."""
 
-import os
 import threading
 import weakref
 from pathlib import Path
@@ -19,12 +18,10 @@ from edgecdl_runtime.device.status import Status, describe, inspect
 from edgecdl_runtime.device.updates import Loaded, Updates
 from edgecdl_runtime.errors import BackendError, FormatError, InputError, first_line
 from edgecdl_runtime.exchange import Exchange, absolute, bundle_path
-from edgecdl_runtime.files import check_output, read_file, sole_writer, write_atomically
+from edgecdl_runtime.files import PathLike, check_output, read_file, sole_writer, write_atomically
 from edgecdl_runtime.formats.pack import Condition, Pack
 from edgecdl_runtime.images import Color, Picture, prepare
 from edgecdl_runtime.loading import BackendName
-
-PathLike = str | os.PathLike[str]
 
 _SECONDS_TO_SIFT = 0.25
 _SECONDS_TO_NOTICE = 0.5  # a new release

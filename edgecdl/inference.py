@@ -1,0 +1,68 @@
+"""Run a model over a set of images, without gradients."""
+
+import re
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from edgecdl.data.sets import Images
+from edgecdl.model import Model
+from edgecdl_runtime.errors import InputError, NumericalError
+
+_BATCH = 64
+
+
+def choose_device(name: str | None) -> torch.device:
+    """Return the device asked for, never another; by default CUDA when present, else the CPU."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if not re.fullmatch(r"cpu|cuda(:\d)?", name):
+        raise InputError(f"the device {name!r} is unknown; use cpu, cuda or cuda:N")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"{name} is not available: torch sees {torch.cuda.device_count()} GPUs; "
+            "check the driver, or use --device cpu"
+        )
+    return device
+
+
+def embed_all(model: Model, images: Images) -> Tensor:
+    """Return the images' embeddings (N, D), on the model's device, in FP32 as when deployed."""
+    return finite(embed_unchecked(model, images, mixed=False))
+
+
+@torch.no_grad()
+def embed_unchecked(model: Model, images: Images, *, mixed: bool) -> Tensor:
+    embeddings = torch.empty(len(images), model.spec.width, device=model.device)
+    starts = range(0, len(images), _BATCH)
+    for start in tqdm(starts, "embedding", unit="batch", leave=False, disable=None):
+        part = slice(start, start + _BATCH)
+        with autocast(model.device, mixed):
+            embeddings[part] = model.embed(images[part].pixels().to(model.device))
+    return embeddings
+
+
+def finite(embeddings: Tensor) -> Tensor:
+    if not embeddings.isfinite().all():
+        raise NumericalError("the model's output is not finite; lower the learning rate")
+    return embeddings
+
+
+@torch.no_grad()
+def logits_from(model: Model, embeddings: Tensor) -> Tensor:
+    """Return the logits (N, C), on the CPU."""
+    parts = embeddings.to(model.device).split(_BATCH)
+    return torch.cat([model.head(part).cpu() for part in parts])
+
+
+def logits_of(model: Model, images: Images) -> Tensor:
+    return logits_from(model, embed_all(model, images))
+
+
+def classify(model: Model, images: Images) -> Tensor:
+    return logits_of(model, images).argmax(1)
+
+
+def autocast(device: torch.device, mixed: bool) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=mixed)

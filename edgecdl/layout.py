@@ -1,0 +1,49 @@
+"""What lies at the top of a project's folder, and how a new one is made."""
+
+import tempfile
+from pathlib import Path
+
+from edgecdl.backbone import fetch
+from edgecdl.config import Config
+from edgecdl.registry import Registry
+from edgecdl.versions import Versions
+from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.exchange import absolute
+from edgecdl_runtime.files import write_atomically
+from edgecdl_runtime.urls import is_url
+
+CONFIG_FILE = "edgecdl.toml"
+STORE = "store"
+
+
+def create_project(
+    folder: Path, backbone: str, image_size: int, weights: Path | None, exchange: str | None
+) -> None:
+    """The store appears whole, in one rename."""
+    if (folder / STORE).exists():
+        raise InputError(f"{folder / STORE} exists already; choose another folder")
+    configured = (folder / CONFIG_FILE).exists()  # as in a clone, since git ignores the store
+    if configured and exchange:
+        raise InputError(f"{folder / CONFIG_FILE} exists already; set the exchange in it")
+    config = Config(exchange=absolute(exchange, Path.cwd())) if exchange else Config()
+    spec, pretrained = fetch(backbone, image_size, weights)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".init-", dir=folder) as scratch:
+        staged = Path(scratch) / STORE
+        staged.mkdir(mode=0o700)  # it will hold the key, and some of the user's images
+        write_atomically(staged / ".gitignore", b"*\n")
+        Versions.create(staged, spec, pretrained)
+        Registry(staged).create_key()
+        if not configured:
+            write_atomically(folder / CONFIG_FILE, config.to_toml().encode())
+        staged.rename(folder / STORE)
+    if exchange and not is_url(exchange):
+        Path(config.exchange).mkdir(parents=True, exist_ok=True)
+
+
+def exchange_location(folder: Path, config: Config) -> str:
+    """A missing folder is made only inside the project: any other may be an unplugged disk."""
+    location = absolute(config.exchange, folder)
+    if not is_url(location) and Path(location).is_relative_to(folder.resolve()):
+        Path(location).mkdir(parents=True, exist_ok=True)
+    return location
