@@ -216,6 +216,20 @@ def test_a_release_goes_to_a_few_first_and_never_back_to_one_that_rejected_it(pr
     assert other.status().version == 1
 
 
+def test_a_bundle_that_rots_after_a_rollback_is_fetched_again_and_no_other(project):
+    publish(project)
+    device, exchange = enrol(project, "gate"), project.exchange()
+    publish(configure(project, publish={"precision": "fp16", "target": "cpu"}))
+    device.sync()
+    device.rollback()
+    (device.state / "bundles/1.edgecdl").write_bytes(b"rotten")
+    first, rejected = (project.releases.bundle(number).read_bytes() for number in (1, 2))
+    exchange.write("bundles/1.edgecdl", rejected)
+    assert "no longer has it" in Device(device.state).sync().problems[0]
+    exchange.write("bundles/1.edgecdl", first)
+    assert [Device(device.state).sync().installed for _ in range(2)] == [1, None]
+
+
 def test_a_restored_host_continues_above_the_exchange_and_ignores_junk(project, tmp_path):
     publish(project)
     device = enrol(project, "gate")

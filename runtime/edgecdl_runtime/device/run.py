@@ -18,7 +18,13 @@ from edgecdl_runtime.device.status import Status, describe, inspect
 from edgecdl_runtime.device.updates import Loaded, Updates
 from edgecdl_runtime.errors import BackendError, FormatError, InputError, first_line
 from edgecdl_runtime.exchange import Exchange, absolute, bundle_path
-from edgecdl_runtime.files import PathLike, check_output, read_file, sole_writer, write_atomically
+from edgecdl_runtime.files import (
+    PathLike,
+    check_output,
+    read_file,
+    sole_writer,
+    write_atomically,
+)
 from edgecdl_runtime.formats.pack import Condition, Pack
 from edgecdl_runtime.images import Color, Picture, prepare
 from edgecdl_runtime.loading import BackendName
@@ -121,9 +127,12 @@ class Device:
 
     def _update(self, exchange: Exchange) -> int | None:
         offer = sync.find_offer(exchange, self.enrolment)
-        if offer is None or not self._updates.needs(offer):
+        if offer and self._updates.needs(offer):
+            data, origin = sync.download(exchange, offer), bundle_path(offer.release)
+        elif release := self._updates.damaged():  # after a rollback, it is not the one on offer
+            data, origin = sync.download_again(exchange, release), bundle_path(release)
+        else:
             return None
-        data, origin = sync.download(exchange, offer), bundle_path(offer.release)
         return self._running.switch(lambda: self._updates.install(data, origin)).release
 
     def _condition(self, problems: list[str]) -> Condition:

@@ -7,6 +7,7 @@ from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.exchange import INDEX, PACKS, Exchange, bundle_path, pack_path, receipt_path
 from edgecdl_runtime.files import MAX_FILE_BYTES, sha256
 from edgecdl_runtime.formats import notices, pack
+from edgecdl_runtime.formats.bundle import Bundle
 from edgecdl_runtime.formats.enrolment import Enrolment
 from edgecdl_runtime.formats.notices import Index, Offer, Receipt
 from edgecdl_runtime.formats.pack import Condition, pack_name
@@ -36,6 +37,17 @@ def download(exchange: Exchange, offer: Offer) -> bytes:
         raise FormatError(
             f"the exchange's {path} is missing, truncated or altered; if it is not still being "
             "copied, run `edgecdl publish` on the host"
+        )
+    return data
+
+
+def download_again(exchange: Exchange, release: int) -> bytes:
+    """No index vouches for it, so another of the project's bundles might lie in its place."""
+    data = exchange.read(path := bundle_path(release), MAX_FILE_BYTES)
+    if data is None or Bundle.from_bytes(data, path).manifest.release != release:
+        raise FormatError(
+            f"release {release} is damaged, and the exchange no longer has it; run "
+            "`edgecdl revert` and `edgecdl publish` on the host"
         )
     return data
 

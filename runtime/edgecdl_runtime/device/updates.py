@@ -53,11 +53,20 @@ class Updates:
         return sorted((path.name, path.stat().st_ino) for path in self._folder.glob(f"*{SUFFIX}"))
 
     def needs(self, offer: Offer) -> bool:
-        """Whether the offer is newer than all that it has had, or mends a damaged bundle."""
+        """Whether the offer is newer than all that it has had, or differs from its own copy."""
         installed = max(self.releases(), default=0)
         if offer.release == installed:
             return sha256(self._path(installed).read_bytes()) != offer.sha256
         return offer.release > (self.rejected() or installed)
+
+    def damaged(self) -> int | None:
+        """Return the installed release, if its bundle can no longer be read."""
+        for release in self.releases()[:1]:
+            try:
+                self.read(release)
+            except FormatError:
+                return release
+        return None
 
     def read(self, release: int) -> Bundle:
         path = self._path(release)
