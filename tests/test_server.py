@@ -24,10 +24,8 @@ def client(device):
 
 def test_a_real_client_and_a_real_server_agree_with_the_library(device, day):
     pixels, files = np.stack(frames(0, 3)), [day / "rows/0.png", day / "checks/0.png"]
-    environment, headers = (
-        os.environ | {"EDGECDL_TOKEN": TOKEN},
-        {"Authorization": f"Bearer {TOKEN}"},
-    )
+    environment = os.environ | {"EDGECDL_TOKEN": TOKEN}
+    headers = {"Authorization": f"Bearer {TOKEN}"}
     command = ("device", "serve", "--port", 0, "--state", device.state, "--json")
     with start(*command, env=environment) as process:
         try:

@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -21,6 +21,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 project_option = click.option(
     "--project", type=PATH, default=".", help="The project's folder. Default: the current one."
 )
+state_option = click.option(
+    "--state",
+    type=PATH,
+    default=lambda: Path.home() / ".local/state/edgecdl",
+    envvar="EDGECDL_STATE",
+    help="The device's folder. Default: $EDGECDL_STATE, or ~/.local/state/edgecdl.",
+)
 output_option = click.option("-o", "--output", type=PATH, required=True, help="The file to write.")
 device_option = click.option("--device", help="cpu, cuda or cuda:N. Default: CUDA when present.")
 backend_option = click.option(
@@ -32,8 +39,10 @@ backend_option = click.option(
 seed_option = click.option(
     "--seed", type=click.IntRange(0, 2**63 - 1), default=0, help="Seeds the training. Default: 0."
 )
-method_option = click.option("--method", help="Default: from edgecdl.toml.")
-epochs_option = click.option("--epochs", type=click.IntRange(1), help="Default: from edgecdl.toml.")
+_OVERRIDES = (
+    click.option("--epochs", type=click.IntRange(1), help="Default: from edgecdl.toml."),
+    click.option("--method", help="Default: from edgecdl.toml."),
+)
 REFUSED = 3  # the exit code
 
 
@@ -51,17 +60,9 @@ def trains(command: Callable[..., None]) -> Callable[..., None]:
             if leads:
                 command(**options)
 
-    result: Callable[..., None] = on_ranks
-    for option in (
-        json_option,
-        project_option,
-        seed_option,
-        device_option,
-        epochs_option,
-        method_option,
-    ):
-        result = option(result)
-    return result
+    for option in (json_option, project_option, seed_option, device_option, *_OVERRIDES):
+        on_ranks = option(on_ranks)
+    return on_ranks
 
 
 def open_project(folder: Path) -> "Project":
@@ -84,6 +85,11 @@ def table(rows: Sequence[Sequence[object]]) -> str:
         "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         for row in rows
     )
+
+
+def records(rows: Sequence[Mapping[str, object]]) -> str:
+    """Return a table that has the keys for its header; for no rows, nothing."""
+    return table([list(rows[0]), *(list(row.values()) for row in rows)]) if rows else ""
 
 
 def install_commands(paths: Sequence[Path], started: Sequence[str]) -> str:

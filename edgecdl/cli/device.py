@@ -1,12 +1,6 @@
-"""Commands that run on a device."""
+"""Commands that set a device up, update it and inspect it."""
 
 import logging
-import os
-import signal
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,37 +14,24 @@ from edgecdl.cli.common import (
     json_option,
     output_option,
     show,
+    state_option,
     table,
 )
-from edgecdl.cli.predictions import print_predictions
+from edgecdl.cli.running import run, serve
 from edgecdl_runtime import Device
-from edgecdl_runtime.classifier import attempt
+from edgecdl_runtime.device import configuring
 from edgecdl_runtime.device.doctor import examine
-from edgecdl_runtime.device.identity import read_identity
 from edgecdl_runtime.device.services import device_units
-from edgecdl_runtime.device.settings import Settings
 from edgecdl_runtime.device.updates import Loaded
-from edgecdl_runtime.errors import EdgecdlError, FormatError, MissingExtraError
-from edgecdl_runtime.exchange import absolute
-from edgecdl_runtime.files import read_file
+from edgecdl_runtime.errors import EdgecdlError
 from edgecdl_runtime.loading import BackendName
-from edgecdl_runtime.shots import check_source, shots
 from edgecdl_runtime.units import write_units
-from edgecdl_runtime.urls import shown
 from edgecdl_runtime.video import is_live
 
 _log = logging.getLogger(__name__)
 
-state_option = click.option(
-    "--state",
-    type=PATH,
-    default=lambda: Path.home() / ".local/state/edgecdl",
-    envvar="EDGECDL_STATE",
-    help="The device's folder. Default: $EDGECDL_STATE, or ~/.local/state/edgecdl.",
-)
 
-
-@click.group()
+@click.group(commands=[run, serve])
 def device() -> None:
     """Run a model in the field, and gather samples for the next round."""
 
@@ -107,76 +88,8 @@ def configure(state: Path, as_json: bool, **options: Any) -> None:
 
     Example: edgecdl device configure --region 0.25,0,0.75,1 --source rtsp://camera/stream
     """
-    changes = {name: value for name, value in options.items() if value is not None}
-    if "region" in changes:
-        changes["region"] = changes["region"].split(",")
-    if "exchange" in changes:
-        changes["exchange"] = absolute(text, Path.cwd()) if (text := changes["exchange"]) else None
-    if text := changes.get("source"):
-        check_source(text)
-        changes["source"] = text if is_live(text) else absolute(text, Path.cwd())
-    read_identity(state)
-    try:
-        settings = Settings.of(state)
-    except FormatError:
-        if not changes:
-            raise
-        settings = Settings()
-        _log.warning("the settings were damaged, so the others are at their defaults again")
-    result = (settings.change(state, **changes) if changes else settings).model_dump(
-        exclude={"schema_number"}
-    )
-    result |= {name: shown(result[name]) for name in ("source", "exchange") if result[name]}
+    result = configuring.configure(state, **options)
     show(as_json, result, _listed(result))
-
-
-@device.command()
-@click.argument("source", required=False)
-@backend_option
-@state_option
-@json_option
-def run(source: str | None, backend: BackendName, state: Path, as_json: bool) -> None:
-    """Classify a folder, a video, a V4L2 camera or an RTSP stream, filling the buffer.
-
-    Example: edgecdl device run /media/card/DCIM --json
-    """
-    stopping = threading.Event()
-    with _on_signals(stopping.set), Device(state, backend) as opened:
-        if not (source := source or opened.settings.source):
-            raise click.UsageError("name a SOURCE, or set one with `device configure --source`")
-        found = shots(source, stopping)
-        _log.info("running version %d", opened.classifier.card.version)
-        results = ((shot.path, shot.frame, attempt(opened.predict, shot.picture)) for shot in found)
-        print_predictions(results, "json" if as_json else "text")
-
-
-@device.command()
-@click.option("--host", default="127.0.0.1", help="Default: 127.0.0.1. Any other needs a token.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="Default: 8000.")
-@click.option("--token-file", type=PATH, help="Holds the token. Default: $EDGECDL_TOKEN.")
-@backend_option
-@state_option
-@json_option
-def serve(
-    host: str, port: int, token_file: Path | None, backend: BackendName, state: Path, as_json: bool
-) -> None:
-    """Classify images sent over HTTP, filling the buffer.
-
-    Example: edgecdl device serve, then curl --data-binary @frame.jpg localhost:8000/predict
-    """
-    try:
-        from edgecdl_runtime.server import listen
-    except ModuleNotFoundError as error:
-        raise MissingExtraError(str(error.name), "serve") from None
-    token = os.environ.get("EDGECDL_TOKEN") or None
-    if token_file:
-        token = read_file(token_file, "a token", 4096).decode("utf-8-sig", "replace").strip()
-    with Device(state, backend) as opened, _on_signals(sys.exit):
-        _log.info("running version %d", opened.classifier.card.version)
-        server = listen(opened, host, port, token)
-        port = int(getattr(server, "effective_port", port))
-        show(as_json, {"host": host, "port": port}, f"Listening on {host}, port {port}.")
-        server.run()
 
 
 @device.command()
@@ -270,24 +183,3 @@ def _show_model(as_json: bool, verb: str, loaded: Loaded) -> None:
 
 def _listed(values: dict[str, Any]) -> str:
     return table([[key, "-" if value is None else value] for key, value in values.items()])
-
-
-@contextmanager
-def _on_signals(stop: Callable[[], object]) -> Iterator[None]:
-    """Call `stop` at the first SIGTERM or Ctrl-C; a second acts as it usually does."""
-    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-    def handle(*_: object) -> None:
-        restore()
-        stop()
-
-    for number in before:
-        signal.signal(number, handle)
-    try:
-        yield
-    finally:
-        restore()

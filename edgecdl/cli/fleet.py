@@ -17,8 +17,8 @@ from edgecdl.cli.common import (
     open_project,
     output_option,
     project_option,
+    records,
     show,
-    table,
     trains,
 )
 from edgecdl_runtime.errors import BusyError, ExchangeError
@@ -27,6 +27,7 @@ from edgecdl_runtime.units import write_units
 if TYPE_CHECKING:
     from edgecdl.fleet.cycle import Cycled
     from edgecdl.fleet.publishing import Published
+    from edgecdl.fleet.roster import Row
 
 _log = logging.getLogger(__name__)
 
@@ -81,30 +82,7 @@ def fleet(project: Path, as_json: bool) -> None:
     except (BusyError, ExchangeError) as error:
         _log.warning("this is as of the last collection, since %s", error)
     found = roster(opened)
-    rows = [
-        [
-            row.device,
-            row.domain,
-            "revoked" if row.revoked else row.last_contact or "never",
-            row.release or "-",
-            row.backend or "-",
-            "-" if row.drift is None else f"{row.drift:.2f}" + " DRIFTED" * row.drifted,
-            row.waiting_samples,
-            "; ".join(row.problems),
-        ]
-        for row in found
-    ]
-    header = [
-        "device",
-        "domain",
-        "last contact",
-        "release",
-        "backend",
-        "drift",
-        "samples",
-        "problems",
-    ]
-    text = table([header, *rows]) if rows else "No devices yet; `edgecdl enroll` admits one."
+    text = records(list(map(_cells, found))) or "No devices yet; `edgecdl enroll` admits one."
     show(as_json, list(map(asdict, found)), text)
 
 
@@ -161,6 +139,19 @@ def schedule(every: Any, at: datetime, out: Path | None, project: Path, as_json:
     paths = write_units(out or folder / "units", cycle_units(folder, every, at.time()))
     text = f"{install_commands(paths, [paths[-1].name])}\nOr add this to your crontab:\n  {cron}"
     show(as_json, {"units": paths, "cron": cron}, text)
+
+
+def _cells(row: "Row") -> dict[str, object]:
+    return {
+        "device": row.device,
+        "domain": row.domain,
+        "last contact": "revoked" if row.revoked else row.last_contact or "never",
+        "release": row.release or "-",
+        "backend": row.backend or "-",
+        "drift": "-" if row.drift is None else f"{row.drift:.2f}" + " DRIFTED" * row.drifted,
+        "samples": row.waiting_samples,
+        "problems": "; ".join(row.problems),
+    }
 
 
 def _published(result: "Published") -> str:

@@ -13,8 +13,8 @@ from edgecdl.cli.common import (
     open_project,
     percent,
     project_option,
+    records,
     show,
-    table,
     trains,
 )
 from edgecdl.history import Refusal, RefusedError, Round, Version
@@ -56,35 +56,14 @@ def log(project: Path, as_json: bool) -> None:
 
     Example: edgecdl log
     """
-    opened = open_project(project)
-    current, listed = opened.versions.current(), []
-    rows: list[list[object]] = [
-        ["", "version", "from", "round", "domain", "method", "images", "outcome"]
-    ]
-    for entry in opened.versions.history():
-        made, number = entry.round, entry.number if isinstance(entry, Version) else None
-        is_current = number is not None and number == current
-        pruned = number is not None and opened.versions.is_pruned(number)
+    versions = open_project(project).versions
+    current, listed, rows = versions.current(), [], []
+    for entry in versions.history():
+        is_current = isinstance(entry, Version) and entry.number == current
+        pruned = isinstance(entry, Version) and versions.is_pruned(entry.number)
         listed.append(_describe(entry) | {"current": is_current, "pruned": pruned})
-        name = f"{number} (pruned)" if pruned else number or "refused"
-        outcome = " ".join(entry.reasons) if isinstance(entry, Refusal) else _guard(entry)
-        rows.append(
-            [
-                "*" * is_current,
-                name,
-                entry.parent or "-",
-                made.kind,
-                made.domain,
-                made.method,
-                made.images,
-                outcome,
-            ]
-        )
-    show(
-        as_json,
-        listed,
-        table(rows) if listed else "No versions yet; `edgecdl learn` makes the first.",
-    )
+        rows.append({"": "*" * is_current, **_cells(entry, " (pruned)" * pruned)})
+    show(as_json, listed, records(rows) or "No versions yet; `edgecdl learn` makes the first.")
 
 
 @click.command()
@@ -143,6 +122,18 @@ def _describe(entry: Version | Refusal) -> dict[str, object]:
         "guard_accuracy": entry.guard_accuracy,
         **accepted,
         **entry.round.model_dump(),
+    }
+
+
+def _cells(entry: Version | Refusal, note: str) -> dict[str, object]:
+    return {
+        "version": f"{entry.number}{note}" if isinstance(entry, Version) else "refused",
+        "from": entry.parent or "-",
+        "round": entry.round.kind,
+        "domain": entry.round.domain,
+        "method": entry.round.method,
+        "images": entry.round.images,
+        "outcome": _guard(entry) if isinstance(entry, Version) else " ".join(entry.reasons),
     }
 
 

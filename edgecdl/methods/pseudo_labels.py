@@ -92,9 +92,8 @@ def breadth(labels: Tensor, classes: int, weights: Tensor | None = None) -> floa
     It is the effective number of classes, exp(entropy), on that scale. The top of the scale is
     the number of classes that such a draw is expected to hit, C (1 − (1 − 1/C)^N).
     """
-    effective = (
-        torch.special.entr(normalize(labels.bincount(weights).float(), p=1, dim=0)).sum().exp()
-    )
+    shares = normalize(labels.bincount(weights).float(), p=1, dim=0)
+    effective = torch.special.entr(shares).sum().exp()
     reachable = classes * (1 - (1 - 1 / classes) ** len(labels))
     return float(effective - 1) / max(reachable - 1, 1e-6)
 

@@ -53,6 +53,7 @@ Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    REMEDY: ClassVar[str] = "get an unedited copy"  # for one that cannot be read
 
     def to_json(self) -> bytes:
         return self.model_dump_json(indent=1, by_alias=True).encode()
@@ -71,7 +72,7 @@ class Record(BaseModel):
             problem = min(error.errors(), key=lambda problem: problem["loc"] != ("schema",))
             where = "".join(f"{part}: " for part in problem["loc"])
             cause = problem["msg"].removeprefix("Value error, ")
-            remedy = "" if where == "schema: " else "; get an unedited copy"
+            remedy = "" if where == "schema: " else f"; {cls.REMEDY}"
             raise FormatError(f"{origin} cannot be read ({where}{cause}){remedy}") from None
 
 

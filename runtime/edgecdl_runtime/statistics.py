@@ -42,14 +42,13 @@ class Statistics(Record):
         """Join these to the statistics of the frames before. Those of another model are dropped."""
         if earlier is None or not self.frames.is_like(earlier.frames):
             return self
+        faded = earlier.recent.weighted(np.exp(-self.distinct.sum() / WINDOW))
         return Statistics(
             frames=earlier.frames.merge(self.frames),
             distinct=earlier.distinct + self.distinct,
             blank=earlier.blank + self.blank,
             frozen=earlier.frozen + self.frozen,
-            recent=earlier.recent.weighted(np.exp(-self.distinct.sum() / WINDOW)).merge(
-                self.recent
-            ),
+            recent=faded.merge(self.recent),
             peak=max(earlier.peak, self.peak),
         )
 

@@ -15,9 +15,8 @@ from edgecdl_runtime.urls import is_url, shown
 _log = logging.getLogger(__name__)
 
 _SCHEMES = ("rtsp", "rtsps", "http", "https")
-_FILE_FORMATS = (
-    "mov,avi,matroska,mpeg,mpegts,asf,h264,hevc,mjpeg,jpeg_pipe"  # none names other files
-)
+# None of these can name other files, as a playlist does.
+_FILE_FORMATS = "mov,avi,matroska,mpeg,mpegts,asf,h264,hevc,mjpeg,jpeg_pipe"
 _SILENCE = 10.0  # seconds without data, after which a source counts as lost
 _PAUSES = (0.5, 30.0)  # seconds before the first reconnection, doubling up to the second
 _POLL = 0.1  # seconds between looks at whether to stop

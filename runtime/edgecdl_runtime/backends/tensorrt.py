@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -75,10 +76,8 @@ class TensorRT:
         """Take the graph's engine from `cache`; build it if it is not there or does not load."""
         engines = Engines(cache, describe_machine())
         if engine := engines.find(graph, card):
-            try:
+            with suppress(BackendError):
                 return cls(engine)
-            except BackendError:
-                pass
         if not insist and len(causes := engines.failures(graph, card)) >= _TRIES:
             raise BackendError(f"{causes[-1]}, {_TRIES} times; --backend tensorrt tries again")
         return cls(engines.build(graph, card))

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, ValidationError, field_validator
 
-from edgecdl_runtime.errors import FormatError, InputError
+from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.files import OWNER_ONLY, write_atomically
 from edgecdl_runtime.images import WHOLE, Region
 from edgecdl_runtime.records import Stored
@@ -17,6 +17,8 @@ _SMALLEST_REGION = 0.01
 
 
 class Settings(Stored):
+    REMEDY = "set them again with `edgecdl device configure`"
+
     source: str | None = Field(default=None, repr=False)  # it may hold a password
     exchange: str | None = Field(default=None, repr=False)  # in place of the enrolment's
     region: Region = WHOLE
@@ -37,11 +39,7 @@ class Settings(Stored):
     @classmethod
     def of(cls, state: Path) -> "Settings":
         """Damaged ones are not passed over: without its region, a device would answer wrongly."""
-        try:
-            return cls.read(state / _FILE) if (state / _FILE).exists() else cls()
-        except FormatError as error:
-            cause = str(error).partition("; get")[0]
-            raise FormatError(f"{cause}; set them again with `edgecdl device configure`") from None
+        return cls.read(state / _FILE) if (state / _FILE).exists() else cls()
 
     def change(self, state: Path, **changes: Any) -> "Settings":
         try:

@@ -1,0 +1,99 @@
+"""The device's commands that run until they are stopped."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from edgecdl.cli.common import (
+    PATH,
+    backend_option,
+    json_option,
+    show,
+    state_option,
+)
+from edgecdl.cli.predictions import print_predictions
+from edgecdl_runtime import Device
+from edgecdl_runtime.classifier import attempt
+from edgecdl_runtime.errors import MissingExtraError
+from edgecdl_runtime.files import read_file
+from edgecdl_runtime.loading import BackendName
+from edgecdl_runtime.shots import shots
+
+_log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("source", required=False)
+@backend_option
+@state_option
+@json_option
+def run(source: str | None, backend: BackendName, state: Path, as_json: bool) -> None:
+    """Classify a folder, a video, a V4L2 camera or an RTSP stream, filling the buffer.
+
+    Example: edgecdl device run /media/card/DCIM --json
+    """
+    stopping = threading.Event()
+    with _on_signals(stopping.set), Device(state, backend) as opened:
+        if not (source := source or opened.settings.source):
+            raise click.UsageError("name a SOURCE, or set one with `device configure --source`")
+        found = shots(source, stopping)
+        _log.info("running version %d", opened.classifier.card.version)
+        results = ((shot.path, shot.frame, attempt(opened.predict, shot.picture)) for shot in found)
+        print_predictions(results, "json" if as_json else "text")
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", help="Default: 127.0.0.1. Any other needs a token.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="Default: 8000.")
+@click.option("--token-file", type=PATH, help="Holds the token. Default: $EDGECDL_TOKEN.")
+@backend_option
+@state_option
+@json_option
+def serve(
+    host: str, port: int, token_file: Path | None, backend: BackendName, state: Path, as_json: bool
+) -> None:
+    """Classify images sent over HTTP, filling the buffer.
+
+    Example: edgecdl device serve, then curl --data-binary @frame.jpg localhost:8000/predict
+    """
+    try:
+        from edgecdl_runtime.server import listen
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(str(error.name), "serve") from None
+    token = os.environ.get("EDGECDL_TOKEN") or None
+    if token_file:
+        token = read_file(token_file, "a token", 4096).decode("utf-8-sig", "replace").strip()
+    with Device(state, backend) as opened, _on_signals(sys.exit):
+        _log.info("running version %d", opened.classifier.card.version)
+        server = listen(opened, host, port, token)
+        port = int(getattr(server, "effective_port", port))
+        show(as_json, {"host": host, "port": port}, f"Listening on {host}, port {port}.")
+        server.run()
+
+
+@contextmanager
+def _on_signals(stop: Callable[[], object]) -> Iterator[None]:
+    """Call `stop` at the first SIGTERM or Ctrl-C; a second acts as it usually does."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def handle(*_: object) -> None:
+        restore()
+        stop()
+
+    for number in before:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        restore()
