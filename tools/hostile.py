@@ -1,7 +1,5 @@
 """Give the default `adapt` hostile streams, and see what the gate leaves current."""
 
-import json
-import logging
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,18 +10,16 @@ import click
 import numpy as np
 from PIL import Image
 
-from edgecdl import EdgecdlError, Project, RefusedError
+from edgecdl import Project, RefusedError
 from edgecdl.cli.common import PATH
 from edgecdl.listing import Entry
-from edgecdl_runtime.files import write_atomically
 from edgecdl_runtime.images import Pixels, prepare
 from edgecdl_runtime.sources import find_images
-from tools.benchmark.report import markdown_table
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import Setting, open_setting, setting_options
 from tools.benchmark.suite import write_listing
+from tools.common import Tool, markdown_table, remembered
 
-_log = logging.getLogger("tools.hostile")
 _FRAMES = 300
 
 
@@ -98,31 +94,21 @@ def trial(project: Project, runner: Runner, stream: Stream, seed: int) -> dict[s
     return {"reasons": [], "stream": on_stream, "first": change(suite.scored(suite.domains[0]))}
 
 
-@click.command()
+@click.command(cls=Tool)
 @setting_options
 @click.option("--foreign", type=PATH, required=True, help="Images of none of the classes.")
 @click.option("--seed", type=int, default=0, help="Seeds the rounds and picks the classes.")
 def main(foreign: Path, seed: int, device: str | None, **options: Any) -> None:
     """Learn the first of DOMAINS, then adapt that model to hostile streams made from them all."""
     folder: Path = options["out"] / f"hostile-{seed}"
-    saved = folder / "results.json"
-    results = json.loads(saved.read_bytes()) if saved.exists() else {}
-    try:
-        runner = Runner(open_setting(**options), options["out"], device)
-        runner.copy_source(folder, seed)
-        for stream in streams(runner.setting, foreign, folder / "streams", seed):
-            if stream.name not in results:
-                found = trial(Project(folder / "project"), runner, stream, seed)
-                results[stream.name] = {"images": len(stream.images), **found}
-                _log.info("%s: %s", stream.name, results[stream.name])
-                write_atomically(saved, json.dumps(results, indent=1).encode())
-    except EdgecdlError as error:
-        raise click.ClickException(str(error)) from None
-    rows = [
-        [name, found["images"], "refused" if found["reasons"] else "accepted"]
-        + ["-" if found[key] is None else f"{found[key]:+}" for key in ("stream", "first")]
-        for name, found in results.items()
-    ]
+    runner, rows = Runner(open_setting(**options), options["out"], device), []
+    runner.copy_source(folder, seed)
+    project, saved = Project(folder / "project"), folder / "results.json"
+    for stream in streams(runner.setting, foreign, folder / "streams", seed):
+        found = remembered(saved, stream.name, trial, project, runner, stream, seed)
+        verdict = "refused" if found["reasons"] else "accepted"
+        changes = ["-" if found[key] is None else f"{found[key]:+}" for key in ("stream", "first")]
+        rows.append([stream.name, len(stream.images), verdict, *changes])
     click.echo(markdown_table(["stream", "images", "gate", "on it", "on the first domain"], rows))
 
 

@@ -1,7 +1,6 @@
 """Adapt to the same domains again and again, and watch accuracy and the project's size."""
 
 import json
-import logging
 import random
 from contextlib import suppress
 from pathlib import Path
@@ -10,13 +9,11 @@ from typing import Any
 
 import click
 
-from edgecdl import EdgecdlError, Project, RefusedError
+from edgecdl import Project, RefusedError
 from edgecdl_runtime.files import write_atomically
-from tools.benchmark.report import markdown_table
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import open_setting, setting_options
-
-_log = logging.getLogger("tools.recurring")
+from tools.common import Tool, log, markdown_table
 
 
 def one_round(runner: Runner, folder: Path, number: int, share: float, seed: int) -> dict[str, Any]:
@@ -32,7 +29,7 @@ def one_round(runner: Runner, folder: Path, number: int, share: float, seed: int
     return {"round": number, "version": project.versions.current(), "MB": round(size / 1e6)}
 
 
-@click.command()
+@click.command(cls=Tool)
 @setting_options
 @click.option("--rounds", type=click.IntRange(2), default=30, help="The first is labelled.")
 @click.option("--share", type=click.FloatRange(0, 1), default=0.5, help="Of a recurring domain.")
@@ -42,21 +39,18 @@ def main(rounds: int, share: float, seed: int, device: str | None, **options: An
     folder: Path = options["out"] / f"recurring-{seed}-{share}"
     saved = folder / "results.json"
     results = json.loads(saved.read_bytes()) if saved.exists() else []
-    try:
-        runner = Runner(open_setting(**options), options["out"], device)
-        if results:
-            Project(folder / "project").revert(results[-1]["version"])
-        else:
-            runner.copy_source(folder, seed)
-        for number in range(len(results) + 2, rounds + 1):
-            found = one_round(runner, folder, number, share, seed)
-            if number % len(runner.setting.suite.domains) == 0 or number == rounds:
-                found["accuracy"] = runner.score(Project(folder / "project"), folder)
-            _log.info("%s", found)
-            results.append(found)
-            write_atomically(saved, json.dumps(results, indent=1).encode())
-    except EdgecdlError as error:
-        raise click.ClickException(str(error)) from None
+    runner = Runner(open_setting(**options), options["out"], device)
+    if results:
+        Project(folder / "project").revert(results[-1]["version"])
+    else:
+        runner.copy_source(folder, seed)
+    for number in range(len(results) + 2, rounds + 1):
+        found = one_round(runner, folder, number, share, seed)
+        if number % len(runner.setting.suite.domains) == 0 or number == rounds:
+            found["accuracy"] = runner.score(Project(folder / "project"), folder)
+        log.info("%s", found)
+        results.append(found)
+        write_atomically(saved, json.dumps(results, indent=1).encode())
     rows = [
         [found["round"], found["version"], found["MB"]]
         + [f"{100 * part:.1f}" for part in (*found["accuracy"], mean(found["accuracy"]))]

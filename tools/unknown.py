@@ -7,11 +7,10 @@ import click
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from edgecdl import EdgecdlError
 from edgecdl.cli.common import PATH
 from edgecdl_runtime import Classifier
 from edgecdl_runtime.sources import find_images
-from tools.benchmark.report import markdown_table
+from tools.common import Tool, markdown_table
 
 
 def scores(classifier: Classifier, folder: Path) -> np.ndarray:
@@ -29,18 +28,15 @@ def aurocs(known: np.ndarray, foreign: np.ndarray) -> list[float]:
     return [roc_auc_score(truth, row) for row in np.hstack([known, foreign])[1:]]
 
 
-@click.command()
+@click.command(cls=Tool)
 @click.argument("model", type=PATH)
 @click.argument("known", type=PATH, nargs=-1, required=True)
 @click.option("--foreign", type=PATH, required=True, help="Images of none of the classes.")
 def main(model: Path, known: Sequence[Path], foreign: Path) -> None:
     """Run an exported MODEL on the test folders of the domains that it has met, KNOWN."""
-    try:
-        classifier = Classifier(model, "cpu")
-        others = scores(classifier, foreign)
-        found = {folder: scores(classifier, folder) for folder in known}
-    except EdgecdlError as error:
-        raise click.ClickException(str(error)) from None
+    classifier = Classifier(model, "cpu")
+    others = scores(classifier, foreign)
+    found = {folder: scores(classifier, folder) for folder in known}
     rows = [
         [folder, f"{100 * own[0].mean():.1f}", *(f"{area:.3f}" for area in aurocs(own, others))]
         for folder, own in found.items()

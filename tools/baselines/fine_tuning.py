@@ -7,8 +7,4 @@ from edgecdl.methods.jobs import LearnJob
 
 
 def in_sequence(job: LearnJob) -> None:
-    with_replay(replace(job, replay=job.replay[:0], trusted=job.trusted[:0]))
-
-
-def with_replay(job: LearnJob) -> None:
-    fine_tune(job)
+    fine_tune(replace(job, replay=job.replay[:0], trusted=job.trusted[:0]))

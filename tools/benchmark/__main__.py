@@ -4,13 +4,13 @@ from typing import Any
 import click
 
 import tools.baselines  # noqa: F401 - registers them
-from edgecdl import EdgecdlError
 from tools.benchmark.report import write_report
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import open_setting, setting_options
+from tools.common import Tool
 
 
-@click.command()
+@click.command(cls=Tool)
 @setting_options
 @click.option("-m", "--method", "labels", multiple=True, required=True, help="May be repeated.")
 @click.option("-s", "--seed", "seeds", type=int, multiple=True, default=[0], help="Likewise.")
@@ -21,13 +21,10 @@ def main(labels: list[str], seeds: list[int], device: str | None, **options: Any
     settings of its own, as in duct:duct.transport=0:duct.similarity=false.
     """
     out: Path = options["out"]
-    try:
-        runner = Runner(open_setting(**options), out, device)
-        for label in labels:
-            runner.check(label)
-        runs = [runner.run(label, seed) for seed in seeds for label in labels]
-    except EdgecdlError as error:
-        raise click.ClickException(str(error)) from None
+    runner = Runner(open_setting(**options), out, device)
+    for label in labels:
+        runner.check(label)
+    runs = [runner.run(label, seed) for seed in seeds for label in labels]
     click.echo(write_report(out, runner.setting, runs))
 
 

@@ -1,7 +1,7 @@
 """Write a benchmark's results as JSON, as Markdown and as a plot."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, stdev
 
@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from tools.benchmark.results import Run
 from tools.benchmark.setting import Setting
+from tools.common import markdown_table
 
 _FIGURES = {"Ā": "average", "A_B": "last", "forgetting": "forgetting", "first lost": "first_loss"}
 
@@ -30,12 +31,6 @@ def write_report(folder: Path, setting: Setting, runs: Sequence[Run]) -> str:
     (folder / "results.md").write_text(page + "\n", encoding="utf-8")
     _plot(domains, groups).savefig(folder / "results.png", dpi=150)
     return summary
-
-
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    cells = ([str(cell).replace("|", r"\|") for cell in line] for line in lines)
-    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
 def _summary(name: str, runs: Sequence[Run]) -> list[object]:

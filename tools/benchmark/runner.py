@@ -1,6 +1,5 @@
 """Take a method through the domains, in a real project, saving after each round."""
 
-import logging
 import shutil
 import time
 from dataclasses import dataclass
@@ -12,8 +11,7 @@ from edgecdl_runtime.files import sole_writer, write_atomically
 from tools.benchmark.results import Run, Stage
 from tools.benchmark.setting import Setting, apply, configure
 from tools.benchmark.suite import write_listing
-
-_log = logging.getLogger(__name__)
+from tools.common import log
 
 NO_ADAPTATION = "none"
 POOLED = {"joint": "finetune", "ridge": "ridge"}  # one round of that method, on all domains
@@ -81,7 +79,7 @@ class Runner:
             seen=seen, version=version, refused=refused, seconds=seconds, accuracy=accuracy
         )
         scores = " ".join(f"{share:.1%}" for share in accuracy)
-        _log.info(
+        log.info(
             "%s, seed %d, %s: %s in %.0f s %s", label, seed, domain, scores, seconds, refused or ""
         )
         run = Run(method=label, seed=seed, stages=[*stages, stage])
@@ -106,7 +104,7 @@ class Runner:
 
     def _saved(self, folder: Path) -> list[Stage]:
         path = folder / "run.json"
-        return Run.from_json(path.read_bytes(), path).stages if path.exists() else []
+        return Run.read(path).stages if path.exists() else []
 
     def _folder(self, label: str, seed: int) -> Path:
         folder = self.folder / "runs" / f"{label}-{seed}"

@@ -1,6 +1,5 @@
 """The options that every benchmark takes, and the setting that they make."""
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,8 @@ from edgecdl_runtime.records import Record
 from tools.benchmark.suite import Suite
 
 _PRESETS = Path(__file__).parent.parent / "presets"
-_BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-_IMAGE_SIZE = 112
+BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+IMAGE_SIZE = 112
 _SWITCHES = {
     "no_gate": ["gate.enabled=false"],
     "no_guard": ["memory.guard_share=0", "memory.held_back_share=0"],
@@ -64,8 +63,8 @@ def setting_options(command: Callable[..., None]) -> Callable[..., None]:
             click.argument("domains", nargs=-1, required=True),
             click.option("--out", type=PATH, required=True, help="Name it again to resume."),
             click.option("--preset", type=click.Choice(presets), help="A paper's own settings."),
-            click.option("--backbone", help=f"Default: {_BACKBONE}."),
-            click.option("--image-size", type=int, help=f"Default: {_IMAGE_SIZE}."),
+            click.option("--backbone", help=f"Default: {BACKBONE}."),
+            click.option("--image-size", type=int, help=f"Default: {IMAGE_SIZE}."),
             click.option("--weights", type=PATH, help="In place of a download."),
             click.option("--set", "changes", multiple=True, help="Such as learn.epochs=5."),
             click.option("--no-gate", is_flag=True, help="Accept every candidate."),
@@ -87,8 +86,6 @@ def setting_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def open_setting(root: Path, domains: Sequence[str], out: Path, **options: Any) -> Setting:
     """Return the setting, having checked that any results in `out` were made with the same."""
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("tools").setLevel(logging.INFO)
     if len(domains) < 2:
         raise InputError("a benchmark needs at least two domains; name them in order")
     suite = Suite(
@@ -102,7 +99,7 @@ def open_setting(root: Path, domains: Sequence[str], out: Path, **options: Any) 
         suite.scored(domain)
     text = (_PRESETS / f"{options['preset']}.toml").read_bytes() if options["preset"] else ""
     preset = tomlkit.parse(text).unwrap()
-    backbone, size = preset.pop("backbone", _BACKBONE), preset.pop("image_size", _IMAGE_SIZE)
+    backbone, size = preset.pop("backbone", BACKBONE), preset.pop("image_size", IMAGE_SIZE)
     switches = [
         change for name, changes in _SWITCHES.items() if options[name] for change in changes
     ]
@@ -114,7 +111,7 @@ def open_setting(root: Path, domains: Sequence[str], out: Path, **options: Any) 
         config=apply(Config().override(**preset), [*switches, *options["changes"]]),
     )
     saved = out / "setting.json"
-    if saved.exists() and Setting.from_json(saved.read_bytes(), saved) != setting:
+    if saved.exists() and Setting.read(saved) != setting:
         raise InputError(f"{out} holds results of another setting; name a new folder with --out")
     write_atomically(saved, setting.to_json())
     return setting

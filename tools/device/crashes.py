@@ -17,16 +17,17 @@ from pathlib import Path
 import click
 from nacl.signing import SigningKey
 
-from edgecdl_runtime import Device, EdgecdlError
+from edgecdl.cli.common import PATH
+from edgecdl_runtime import Device
 from edgecdl_runtime.device.buffer import Buffer
 from edgecdl_runtime.formats.archive import public_key
 from edgecdl_runtime.formats.enrolment import Enrolment
 from edgecdl_runtime.formats.pack import Pack
 from edgecdl_runtime.sources import find_images
+from tools.common import Tool
 
 _TASKS = ("run", "pack", "sync", "install")
 _WRITES = ("write", "pwrite64", "fsync", "fdatasync", "rename", "unlink")
-_PATH = click.Path(path_type=Path)
 
 
 def work(out: Path, task: str, images: list[Path]) -> None:
@@ -153,32 +154,29 @@ def failures(out: Path, images: list[Path]) -> Iterator[str]:
                 yield task
 
 
-@click.command()
-@click.argument("project", type=_PATH)
-@click.argument("data", type=_PATH)
-@click.option("--out", type=_PATH, required=True, help="A scratch folder.")
+@click.command(cls=Tool)
+@click.argument("project", type=PATH)
+@click.argument("data", type=PATH)
+@click.option("--out", type=PATH, required=True, help="A scratch folder.")
 @click.option("--kills", "count", type=click.IntRange(0), default=200)
 @click.option("--no-failures", is_flag=True, help="Leave out the part that needs strace.")
 @click.option("--seed", type=int, default=0)
 def main(project: Path, data: Path, out: Path, count: int, no_failures: bool, seed: int) -> None:
     """Use a PROJECT's current version on the images under DATA."""
-    try:
-        images = random.Random(seed).sample(find_images(data), 12)
-        prepare(project, out, images[:6])
-        device = Device(shutil.copytree(out / "start/state", out / "before", dirs_exist_ok=True))
-        (out / "before.pack").unlink(missing_ok=True)
-        before = device.status().release, set(device.pack(out / "before.pack").samples)
-        trials = {"kills": kills(out, images[6:], count, seed)}
-        if not no_failures:
-            trials["failed writes"] = failures(out, images[6:])
-        for name, tasks in trials.items():
-            counts: Counter[str] = Counter()
-            for task in tasks:
-                verify(out, before, images[0])
-                counts[task] += 1
-            click.echo(f"It came through {counts.total()} {name}: {json.dumps(counts)}")
-    except EdgecdlError as error:
-        raise click.ClickException(str(error)) from None
+    images = random.Random(seed).sample(find_images(data), 12)
+    prepare(project, out, images[:6])
+    device = Device(shutil.copytree(out / "start/state", out / "before", dirs_exist_ok=True))
+    (out / "before.pack").unlink(missing_ok=True)
+    before = device.status().release, set(device.pack(out / "before.pack").samples)
+    trials = {"kills": kills(out, images[6:], count, seed)}
+    if not no_failures:
+        trials["failed writes"] = failures(out, images[6:])
+    for name, tasks in trials.items():
+        counts: Counter[str] = Counter()
+        for task in tasks:
+            verify(out, before, images[0])
+            counts[task] += 1
+        click.echo(f"It came through {counts.total()} {name}: {json.dumps(counts)}")
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from edgecdl import Project
 from edgecdl.cli.common import PATH
 from edgecdl_runtime import Device
 from edgecdl_runtime.images import Pixels, prepare
-from tools.benchmark.report import markdown_table
 from tools.benchmark.suite import Suite
+from tools.common import Tool, markdown_table
 from tools.device.common import copy_of, lingering, new_device
 
 _STEP = 10  # distinct frames between looks at the status
@@ -56,7 +56,7 @@ def trial(project: Project, suite: Suite, out: Path, frames: int, by_class: bool
     return [f"{statistics.peak:.2f}", *alarms]
 
 
-@click.command()
+@click.command(cls=Tool)
 @click.argument("project", type=PATH)
 @click.argument("root", type=PATH)
 @click.argument("domains", nargs=-1, required=True)

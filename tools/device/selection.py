@@ -1,7 +1,5 @@
 """Adapt from a device's buffer, and from as many frames drawn uniformly from the same stream."""
 
-import json
-import logging
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -12,15 +10,13 @@ import numpy as np
 from PIL import Image
 
 from edgecdl import Project, RefusedError
-from edgecdl_runtime.files import write_atomically
 from edgecdl_runtime.images import prepare
-from tools.benchmark.report import markdown_table
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import configure, open_setting, setting_options
 from tools.benchmark.suite import write_listing
+from tools.common import Tool, markdown_table, remembered
 from tools.device.common import lingering, new_device
 
-_log = logging.getLogger("tools.selection")
 _SAMPLES = 500
 _SKEW = 0.95
 _RUNS = 20
@@ -54,9 +50,9 @@ def record(runner: Runner, project: Project, domain: str, folder: Path, seed: in
     return common
 
 
-def compare(runner: Runner, domain: str, folder: Path, seed: int) -> dict[str, list[float]]:
+def compare(runner: Runner, domain: str, seed: int) -> dict[str, list[float]]:
     """Return, for each way, the balanced accuracy and the accuracy in the stream's class mix."""
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(folder := runner.folder / "selection", ignore_errors=True)
     runner.copy_source(folder, seed)
     project, config = Project(folder / "project"), runner.setting.config
     common = record(runner, project, domain, folder, seed)
@@ -81,19 +77,17 @@ def compare(runner: Runner, domain: str, folder: Path, seed: int) -> dict[str, l
     }
 
 
-@click.command()
+@click.command(cls=Tool)
 @setting_options
 @click.option("--seed", type=int, default=0)
 def main(seed: int, device: str | None, **options: Any) -> None:
     """Learn the first of DOMAINS; make from each other a stream that is 95% one class."""
     runner = Runner(open_setting(**options), options["out"], device)
     saved = runner.folder / f"selection-{seed}.json"
-    results = json.loads(saved.read_bytes()) if saved.exists() else {}
-    for domain in options["domains"][1:]:
-        if domain not in results:
-            results[domain] = compare(runner, domain, runner.folder / "selection", seed)
-            _log.info("%s: %s", domain, results[domain])
-            write_atomically(saved, json.dumps(results, indent=1).encode())
+    results = {
+        domain: remembered(saved, domain, compare, runner, domain, seed)
+        for domain in options["domains"][1:]
+    }
     rows = [
         [name, *(f"{100 * even:.1f} / {100 * mixed:.1f}" for even, mixed in found.values())]
         for name, found in results.items()

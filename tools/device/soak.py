@@ -14,6 +14,7 @@ from edgecdl.cli.common import PATH, table
 from edgecdl_runtime import Classifier, Device
 from edgecdl_runtime.images import Pixels, prepare
 from edgecdl_runtime.sources import find_images
+from tools.common import Tool
 
 _SCENES = 200
 _BLOCK = 100  # frames in each turn
@@ -33,10 +34,8 @@ def _own(file: str, key: str) -> int:
 
 
 def soak(device: Device, frames: Iterator[Pixels], total: int) -> None:
-    rows, start = (
-        [["frames", "seconds", "memory, MB", "buffer, MiB", "written, MiB"]],
-        time.monotonic(),
-    )
+    rows = [["frames", "seconds", "memory, MB", "buffer, MiB", "written, MiB"]]
+    start = time.monotonic()
     for tenth in range(1, 11):
         for frame in islice(frames, total // 10):
             device.predict(frame)
@@ -70,7 +69,7 @@ def overhead(device: Device, frames: Iterator[Pixels], total: int) -> None:
     click.echo(table([["ms", "median", "mean", "p99"], *rows]))
 
 
-@click.command()
+@click.command(cls=Tool)
 @click.argument("state", type=PATH)
 @click.argument("data", type=PATH)
 @click.option("--frames", "total", type=click.IntRange(_BLOCK), default=200_000)

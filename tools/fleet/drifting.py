@@ -1,6 +1,5 @@
 """Ten real devices whose streams drift at different times, beside a fleet that never updates."""
 
-import logging
 import random
 import shutil
 from dataclasses import dataclass
@@ -18,12 +17,11 @@ from edgecdl.fleet import collect, publish, run_cycle
 from edgecdl.report import write_report
 from edgecdl_runtime import Device
 from edgecdl_runtime.images import Picture
-from tools.benchmark.report import markdown_table
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import open_setting, setting_options
 from tools.benchmark.suite import Suite, write_listing
+from tools.common import Tool, log, markdown_table
 
-_log = logging.getLogger("tools.fleet")
 _DEVICES = 10
 _FRAMES = 150  # that a device sees between two cycles
 _OFFLINE = (4, range(2, 5))  # a device, and the periods in which it does not sync
@@ -46,9 +44,8 @@ class Camera:
         entries = suite.train(self.domain(suite, period))
         frames: list[Picture] = [e.path for e in draw.sample(entries, min(_FRAMES, len(entries)))]
         if self.number == _BROKEN[0] and period >= _BROKEN[1]:
-            frames = list(
-                np.random.default_rng(period).integers(4, size=(999, 112, 112, 3), dtype="u1")
-            )
+            grain = np.random.default_rng(period)
+            frames = list(grain.integers(4, size=(999, 112, 112, 3), dtype=np.uint8))
         with self.device:
             if online:
                 self.device.sync()
@@ -67,7 +64,7 @@ def enrol(project: Project, folder: Path, sites: int) -> list[Camera]:
     return cameras
 
 
-@click.command()
+@click.command(cls=Tool)
 @setting_options
 @click.option("--cycles", type=click.IntRange(1), default=6)
 @click.option("--seed", type=int, default=0)
@@ -101,7 +98,7 @@ def main(cycles: int, seed: int, device: str | None, **options: Any) -> None:
         )
         outcomes = ", ".join(f"{found.domain} {found.outcome}" for found in decisions)
         rows.append([period, *(f"{score:.1f}" for score in scores), outcomes])
-        _log.info("%s", rows[-1])
+        log.info("%s", rows[-1])
     collect(project)
     write_report(project, folder / "report.html", device=device)
     click.echo(markdown_table(["period", "with cycles", "never updated", "its cycle"], rows))

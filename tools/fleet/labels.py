@@ -1,7 +1,5 @@
 """What a few labels buy: those that `label export` chooses, against as many random ones."""
 
-import json
-import logging
 import random
 import shutil
 from contextlib import suppress
@@ -13,14 +11,11 @@ import click
 
 from edgecdl import Project, RefusedError
 from edgecdl.labelling import export_labels, import_labels
-from edgecdl_runtime.files import write_atomically
 from edgecdl_runtime.images import prepare
-from tools.benchmark.report import markdown_table
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import open_setting, setting_options
 from tools.benchmark.suite import write_listing
-
-_log = logging.getLogger("tools.labels")
+from tools.common import Tool, markdown_table, remembered
 
 
 def compare(runner: Runner, count: int, seed: int) -> dict[str, float]:
@@ -50,7 +45,7 @@ def compare(runner: Runner, count: int, seed: int) -> dict[str, float]:
     return scores
 
 
-@click.command()
+@click.command(cls=Tool)
 @setting_options
 @click.option("-n", "count", type=click.IntRange(1), default=50)
 @click.option("-s", "--seed", "seeds", type=int, multiple=True, default=[0])
@@ -58,21 +53,9 @@ def main(count: int, seeds: list[int], device: str | None, **options: Any) -> No
     """Learn the first of DOMAINS, and label a few images of the last."""
     runner = Runner(open_setting(**options), options["out"], device)
     saved = runner.folder / f"labels-{count}.json"
-    results = json.loads(saved.read_bytes()) if saved.exists() else {}
-    for seed in seeds:
-        if str(seed) not in results:
-            results[str(seed)] = compare(runner, count, seed)
-            _log.info("seed %d: %s", seed, results[str(seed)])
-            write_atomically(saved, json.dumps(results, indent=1).encode())
-    found = [results[str(seed)] for seed in seeds]
-    rows = [
-        [
-            name,
-            *(f"{100 * run[name]:.1f}" for run in found),
-            f"{100 * mean(run[name] for run in found):.1f}",
-        ]
-        for name in found[0]
-    ]
+    found = [remembered(saved, seed, compare, runner, count, seed) for seed in seeds]
+    points = {name: [100 * run[name] for run in found] for name in found[0]}
+    rows = [[name, *(f"{p:.1f}" for p in (*row, mean(row)))] for name, row in points.items()]
     click.echo(markdown_table(["labels", *(f"seed {seed}" for seed in seeds), "mean"], rows))
 
 

@@ -13,8 +13,8 @@ from edgecdl.fleet import collect, publish
 from edgecdl_runtime.exchange import pack_path
 from edgecdl_runtime.formats.enrolment import Enrolment
 from edgecdl_runtime.formats.pack import Pack, pack_name
-from tools.benchmark.report import markdown_table
 from tools.benchmark.setting import configure
+from tools.common import Tool, markdown_table
 from tools.device.common import copy_of, new_device
 from tools.device.soak import crops
 
@@ -33,7 +33,7 @@ def send_packs(project: Project, data: Path, out: Path, devices: int, samples: i
         project.exchange().write(pack_path(name, pack_name(pack.manifest)), signed)
 
 
-@click.command()
+@click.command(cls=Tool)
 @click.argument("project", type=PATH)
 @click.argument("data", type=PATH)
 @click.option("--out", type=PATH, required=True, help="A scratch folder.")

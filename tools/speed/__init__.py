@@ -1,1 +1,1 @@
-"""Time edgecdl beside what people write by hand."""
+"""Time edgecdl, alone and beside what people write by hand."""

@@ -21,7 +21,7 @@ from edgecdl import Project
 from edgecdl.cli.common import PATH
 from edgecdl.listing import read_listing
 from edgecdl_runtime import Classifier
-from tools.benchmark.report import markdown_table
+from tools.common import Tool, markdown_table
 from tools.speed.rivals import RIVALS, SIZE
 
 _FRAMES = 24
@@ -92,7 +92,7 @@ def whole_process(command: list[object]) -> tuple[float, float]:
     return float(seconds), float(megabytes)
 
 
-@click.command()
+@click.command(cls=Tool)
 @click.argument("project", type=PATH)
 @click.argument("data", type=PATH)
 @click.option("--out", type=PATH, required=True, help="For the frames and the exports.")

@@ -15,7 +15,7 @@ from edgecdl import Project
 from edgecdl.cli.common import PATH
 from edgecdl.config import Config
 from edgecdl.methods.training import Trainer
-from tools.benchmark.report import markdown_table
+from tools.common import Tool, markdown_table
 
 
 def plain_rate(data: Path, backbone: str, size: int, epochs: int) -> float:
@@ -43,7 +43,7 @@ def own_rate(data: Path, backbone: str, size: int, epochs: int) -> tuple[float, 
     return epochs * made.images / made.seconds, mixed
 
 
-@click.command()
+@click.command(cls=Tool)
 @click.argument("data", type=PATH)
 @click.option("--backbone", default="vit_tiny_patch16_224.augreg_in21k_ft_in1k")
 @click.option("--image-size", type=int, default=112)

@@ -1,0 +1,60 @@
+"""How the time and the memory of `learn`, `adapt` and `predict` grow with the number of images."""
+
+import shutil
+from itertools import islice
+from pathlib import Path
+
+import click
+from PIL import Image
+
+from edgecdl import Project
+from edgecdl.cli.common import PATH
+from edgecdl_runtime.sources import visible
+from tools.benchmark.setting import BACKBONE, IMAGE_SIZE
+from tools.common import Tool, log, markdown_table
+from tools.device.soak import crops
+from tools.speed.inference import whole_process
+
+_SIDE = 160  # of the files
+
+
+def write_crops(data: Path, folder: Path, count: int) -> Path:
+    """Cut `count` different JPEGs from the class folders under `data`."""
+    classes = visible(data)
+    for place, source in enumerate(classes):
+        (folder / source.name).mkdir(parents=True)
+        share = len(range(place, count, len(classes)))
+        for number, pixels in enumerate(islice(crops(source, _SIDE), share)):
+            Image.fromarray(pixels).save(folder / source.name / f"{number}.jpg", quality=90)
+    return folder
+
+
+@click.command(cls=Tool)
+@click.argument("labelled", type=PATH)
+@click.argument("unlabelled", type=PATH)
+@click.option("--out", type=PATH, required=True, help="A scratch folder.")
+@click.option("-n", "sizes", type=int, multiple=True, default=[5000, 50_000], help="Images.")
+@click.option("--epochs", type=click.IntRange(1), default=1, help="Of each round.")
+def main(labelled: Path, unlabelled: Path, out: Path, sizes: list[int], epochs: int) -> None:
+    """Run each command as a process of its own, on crops of two domains' class folders."""
+    rows = []
+    for count in sizes:
+        shutil.rmtree(folder := out / str(count), ignore_errors=True)
+        first = write_crops(labelled, folder / "first", count)
+        second = write_crops(unlabelled, folder / "second", count)
+        project = Project.init(folder / "project", BACKBONE, IMAGE_SIZE)
+        options, model = ["--epochs", epochs, "--project", project.folder], folder / "model.onnx"
+        for command in (
+            ["learn", first, "--domain", "first", *options],
+            ["adapt", second, "--domain", "second", *options],
+            ["export", "-o", model, "--project", project.folder],
+            ["predict", model, second],
+        ):
+            seconds, megabytes = whole_process(["-m", "edgecdl", *command])
+            rows.append([command[0], count, f"{seconds:.0f}", f"{megabytes:.0f}"])
+            log.info("%s", rows[-1])
+    click.echo(markdown_table(["command", "images", "seconds", "peak memory, MB"], sorted(rows)))
+
+
+if __name__ == "__main__":
+    main()
