@@ -1,0 +1,122 @@
+"""All that a project, a device state, a bundle and a pack hold, as plain values."""
+
+import json
+from dataclasses import asdict
+
+import numpy as np
+
+from edgecdl import Project
+from edgecdl.fleet import roster
+from edgecdl.inference import logits_of
+from edgecdl_runtime import Classifier, Device
+from edgecdl_runtime.files import sha256
+
+
+def describe(root):
+    project, pictures = Project(root / "project"), sorted(root.glob("images/*/*.png"))
+    found = {
+        "project": _project(project),
+        "device": _device(Device(root / "device", "cpu"), pictures),
+        "bundle": _model(Classifier(root / "model.edgecdl", "cpu"), pictures),
+        "pack": _pack(project.registry.open_pack((root / "camera.pack").read_bytes(), "pack")),
+    }
+    return json.loads(json.dumps(found))
+
+
+def _project(project):
+    versions, inbox = project.versions, project.inbox
+    whole = [number for number in versions.numbers() if not versions.is_pruned(number)]
+    return {
+        "settings": project.config.model_dump(),
+        "backbone": versions.backbone.model_dump(),
+        "pretrained": _digest(*versions.pretrained().values()),
+        "current": versions.current(),
+        "history": [_round(entry) for entry in versions.history()],
+        "versions": {number: _state(versions.load(number)) for number in whole},
+        "releases": {n: [r.version, r.model] for n, r in project.releases.records.items().items()},
+        "offers": [offer.model_dump() for offer in project.releases.index().offers],
+        "devices": list(map(asdict, roster(project))),
+        "samples": list(map(_short, inbox.samples("camera", 1000))),
+        "statistics": _statistics(inbox.statistics("camera")),
+        "receipts": inbox.receipts("camera"),
+        "set aside": list(map(asdict, inbox.set_aside_files())),
+    }
+
+
+def _round(entry):
+    made = entry.round.model_dump(exclude={"config"})
+    return [entry.parent, made, entry.guard_accuracy, getattr(entry, "reasons", None)]
+
+
+def _state(state):
+    domains = {
+        name: {
+            "replay": _digest(part.replay.images.pixels(), part.replay.labels, part.trusted),
+            "guard": _digest(part.guard.images.pixels(), part.guard.labels, part.best),
+            "held back": _digest(part.held_back.pixels()),
+            "met": _digest(part.trained, part.guard_groups),
+        }
+        for name, part in state.domains.items()
+    }
+    experts = {
+        name: [part.images, _digest(part.labels, part.centres, *part.task_vector.values())]
+        for name, part in state.experts.items()
+    }
+    return {
+        "classes": state.model.head.classes,
+        "logits": logits_of(state.model, state.guard().images[:3]).tolist(),
+        "domains": domains,
+        "experts": experts,
+        "known": _known(*state.known(), state.unknown_above),
+    }
+
+
+def _device(device, pictures):
+    status, enrolment = asdict(device.status()), device.enrolment
+    return {
+        "enrolment": [enrolment.exchange, _short(bytes(enrolment.signing_key()))],
+        "settings": device.settings.model_dump(exclude={"schema_number"}),
+        "status": {key: value for key, value in status.items() if key != "backend_reason"},
+        "model": _model(device.classifier, pictures),
+    }
+
+
+def _model(classifier, pictures):
+    card = classifier.card
+    return {
+        "card": [card.version, card.classes, card.image_size, card.precision, card.target],
+        "known": _known(card.gmm, card.scatter, card.unknown_above),
+        "predictions": [list(classifier.predict(path).as_dict().values()) for path in pictures],
+    }
+
+
+def _pack(pack):
+    manifest = pack.manifest
+    return {
+        "identity": [manifest.device, manifest.installation, manifest.counter],
+        "condition": manifest.condition.model_dump(),
+        "statistics": _statistics(manifest.statistics),
+        "samples": list(map(_short, pack.samples)),
+    }
+
+
+def _known(gmm, scatter, unknown_above):
+    return [_gmm(gmm), _digest(scatter.directions, scatter.variances), unknown_above]
+
+
+def _statistics(found):
+    counts = [found.distinct.tolist(), found.blank, found.frozen, found.peak]
+    return [_gmm(found.frames), _gmm(found.recent), *counts]
+
+
+def _gmm(gmm):
+    return [gmm.model[:12], _digest(gmm.counts, gmm.means, gmm.variances)]
+
+
+def _digest(*arrays):
+    """It does not depend on their order."""
+    return _short(b"".join(sorted(np.asarray(array).tobytes() for array in arrays)))
+
+
+def _short(data):
+    return sha256(data)[:12]

@@ -1,0 +1,98 @@
+"""Store a small fleet at the present schema: `python -m tests.stored.write`."""
+
+import json
+import shutil
+import tarfile
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import timm
+import torch
+from safetensors.torch import save_file
+
+from edgecdl import Project, RefusedError
+from edgecdl.fleet import collect, publish
+from edgecdl.labelling import export_labels
+from edgecdl_runtime import Device
+from edgecdl_runtime.formats.enrolment import Enrolment
+from edgecdl_runtime.records import Stored
+from tests.stored.describe import describe
+from tests.support import QUICK, SIZE, configure, feed, frames, write_domain
+
+BACKBONE = "test_efficientnet"
+LIVE = 8  # channels of each layer; the rest stay zero in training too, and so compress
+
+
+def write_weights(path):
+    torch.manual_seed(0)
+    network = timm.create_model(BACKBONE, num_classes=0)
+    for weight in network.parameters():
+        if weight.dim() == 4:
+            weight.data[LIVE:], weight.data[:, LIVE:] = 0, 0
+    images = torch.stack([torch.from_numpy(frame) for frame in frames(0, 30)]) / 64 - 2
+    for _ in range(50):  # BatchNorm takes their statistics
+        network(images.permute(0, 3, 1, 2))
+    save_file(network.state_dict(), path)
+    return path
+
+
+def train(root, scratch):
+    """Every method, a pruned version, a refusal, two releases and images out for labelling."""
+    weights = write_weights(scratch / "weights.safetensors")
+    project = Project.init(root / "project", BACKBONE, SIZE, weights)
+    memory = {"replay_per_class": 2, "versions": 1}
+    project = configure(project, **QUICK, memory=memory, gate={"enabled": False})
+    dusk = write_domain(scratch / "dusk", 2, 7, light=0.4)
+    project.learn(write_domain(scratch / "day", 1, 14), "day", epochs=30)
+    publish(project)
+    project.adapt(dusk, "dusk")
+    project.learn(write_domain(scratch / "fog", 3, 7, light=0.7), "brume épaisse", method="duct")
+    project.adapt(dusk, "dusk", method="ldaucid")
+    with suppress(RefusedError):
+        configure(project, gate={"enabled": True}).adapt(dusk / "rows", "dusk")
+    export_labels(project, root / "to-label", [dusk], domain="dusk", count=3)
+    return Project(project.folder)
+
+
+def deploy(root, scratch, project):
+    """A device with two releases, and samples that the host has, that are on their way, and new."""
+    exchange, file = project.folder / "exchange", scratch / "camera.json"
+    project.enroll("stolen", scratch / "stolen.json")
+    project.revoke("stolen")
+    project.enroll("camera", file, domain="dusk")
+    file.write_bytes(Enrolment.read(file).model_copy(update={"exchange": "/mnt/fleet"}).to_json())
+    Device.init(root / "device", file).settings.change(root / "device", max_samples=500)
+    with Device(root / "device", "cpu") as device:
+        device.sync(exchange)
+        shutil.copy(project.releases.bundle(publish(project).release), root / "model.edgecdl")
+        device.sync(exchange)
+        feed(device, frames(4, 4, light=0.4))
+        device.pack(root / "camera.pack")
+        device.sync(exchange)
+        project.exchange().write("packs/junk.pack", b"junk")
+        collect(project)
+        feed(device, frames(5, 3, light=0.4))
+        device.sync(exchange)
+        feed(device, frames(6, 2, light=0.4))
+
+
+def anonymous(member):
+    member.uid = member.gid = member.mtime = 0
+    member.uname = member.gname = ""
+    return member
+
+
+def main():
+    path = Path(__file__).with_name(f"schema-{Stored.SCHEMA}")
+    with tempfile.TemporaryDirectory() as folder:
+        (root := Path(folder, "stored")).mkdir()
+        write_domain(root / "images", 7, per_class=2)
+        deploy(root, root.parent, train(root, root.parent))
+        with tarfile.open(f"{path}.tar.xz", "x:xz", preset=9) as archive:
+            archive.add(root, ".", filter=anonymous)
+        path.with_suffix(".json").write_text(json.dumps(describe(root), indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

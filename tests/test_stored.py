@@ -1,0 +1,68 @@
+"""What users stored with a release opens, whole, and goes on working."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from edgecdl import Project
+from edgecdl.fleet import collect, publish
+from edgecdl.labelling import import_labels
+from edgecdl_runtime import Device
+from edgecdl_runtime.records import Stored
+from tests.stored.describe import describe
+from tests.support import configure, run_json
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.fixture(params=range(1, Stored.SCHEMA + 1), ids="schema-{}".format)
+def schema(request):
+    return request.param
+
+
+@pytest.fixture
+def root(schema, tmp_path):
+    shutil.unpack_archive(STORED / f"schema-{schema}.tar.xz", tmp_path, filter="data")
+    return tmp_path
+
+
+def leaves(value, path=""):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    if isinstance(value, list):
+        value = {"length": len(value), **dict(enumerate(value))}
+    return {k: v for key, part in value.items() for k, v in leaves(part, f"{path}/{key}").items()}
+
+
+def test_all_that_was_stored_is_still_there(schema, root):
+    """A later release may add to it, and another processor may round otherwise."""
+    expected = leaves(json.loads((STORED / f"schema-{schema}.json").read_text()))
+    found = leaves(describe(root))
+    assert {path: found.get(path, "lost") for path in expected} == pytest.approx(expected, abs=2e-3)
+
+
+def test_the_project_trains_on_its_pack_its_open_labels_and_its_expert(root):
+    project = configure(Project(root / "project"), gate={"enabled": False})
+    before = project.versions.load(project.existing()).experts["brume épaisse"].images
+    assert project.adapt(root / "camera.pack", "dusk").round.images == 4
+    assert import_labels(project, root / "to-label", epochs=1).round.images == 3
+    version = project.learn(root / "images", "brume épaisse", method="duct")
+    assert project.versions.load(version.number).experts["brume épaisse"].images == before + 6
+    run_json("report", "-o", root / "report.html", "--project", project.folder)
+    assert "brume épaisse" in (root / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_device_rolls_back_sends_each_sample_once_and_takes_a_new_release(root):
+    project = Project(root / "project")
+    with Device(root / "device", "cpu") as device:
+        assert device.rollback().release == 1
+        assert device.install(root / "model.edgecdl").release == 2
+        project.revert(3)
+        publish(project)
+        assert device.sync(project.folder / "exchange").installed == 3
+        collect(project)
+        assert (project.inbox.count("camera"), project.inbox.statistics("camera").count) == (9, 9)
+        device.sync(project.folder / "exchange")
+        assert (device.status().version, device.status().buffer_samples) == (3, 0)
