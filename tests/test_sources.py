@@ -41,6 +41,16 @@ def test_a_video_in_a_folder_gives_each_frames_own_prediction(device, tmp_path):
     ]
 
 
+def test_predict_takes_a_video_that_is_named_and_tells_of_those_in_a_folder(learnt, day, tmp_path):
+    video = write_video(tmp_path / "clip.AVI", frames(0, 40, ["rows", "checks"]))
+    (tmp_path / "photo.png").symlink_to(day / "rows/0.png")
+    result = run("predict", learnt / "model.onnx", tmp_path, video, "--json")
+    lines = map(json.loads, result.stdout.splitlines())
+    found = [(line.get("frame"), line["label"]) for line in lines]
+    assert found == [(None, "rows"), *enumerate(["rows", "checks"] * 20)]
+    assert "videos passed over: 1" in result.stderr
+
+
 def test_a_phones_video_is_turned_upright(tmp_path):
     (frame,) = frames(0, 1)
     (found,) = video_frames(write_video(tmp_path / "phone.mov", [frame], rotation=90))

@@ -1,6 +1,8 @@
 """Commands that can work on an exported model, with no project and no torch."""
 
+import logging
 from dataclasses import asdict
+from itertools import chain, tee
 from pathlib import Path
 
 import click
@@ -23,7 +25,10 @@ from edgecdl_runtime.bench import bench as measure
 from edgecdl_runtime.bench import sample_frame
 from edgecdl_runtime.files import read_file
 from edgecdl_runtime.loading import BackendName
-from edgecdl_runtime.sources import find_images
+from edgecdl_runtime.shots import shots_of
+from edgecdl_runtime.sources import VIDEO_SUFFIXES, find_images, is_video, walk
+
+_log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -35,19 +40,26 @@ from edgecdl_runtime.sources import find_images
 def predict(
     model: Path, inputs: tuple[Path, ...], as_csv: bool, backend: BackendName, as_json: bool
 ) -> None:
-    """Classify images, or folders of them, with a bundle, an .onnx file or an .engine.
+    """Classify images, folders of them or videos, with a bundle, an .onnx file or an .engine.
 
     Example: edgecdl predict belt.edgecdl frames/ --json
     """
     if as_csv and as_json:
         raise click.UsageError("choose one of --csv and --json")
-    paths = [image for path in inputs for image in find_images(path)]
-    classifier = (Classifier if len(paths) == 1 else Classifier.for_many)(model, backend)
-    results = zip(paths, classifier.predict_all(paths), strict=True)
-    print_predictions(
-        ((str(path), None, result) for path, result in results),
-        "csv" if as_csv else "json" if as_json else "text",
-    )
+    files = [file for path in inputs for file in _files(path)]
+    single = len(files) == 1 and not is_video(files[0])
+    classifier = (Classifier if single else Classifier.for_many)(model, backend)
+    shots, ahead = tee(chain.from_iterable(map(shots_of, files)))
+    found = zip(shots, classifier.predict_all(shot.picture for shot in ahead), strict=True)
+    results = ((shot.path, shot.frame, outcome) for shot, outcome in found)
+    print_predictions(results, "csv" if as_csv else "json" if as_json else "text")
+
+
+def _files(path: Path) -> list[Path]:
+    """A card's videos would bury its photos under a line for each frame, so they must be named."""
+    if path.is_dir() and (videos := list(walk(path, VIDEO_SUFFIXES))):
+        _log.warning("videos passed over: %d; name them, as in %s", len(videos), videos[0])
+    return find_images(path)
 
 
 @click.command()

@@ -28,8 +28,12 @@ def print_predictions(results: Iterable[Result], form: Literal["text", "json", "
         raise ImageError(f"{failures} of the images could not be read; see the lines with `error`")
 
 
+def _name(path: str, frame: int | None) -> str:
+    return click.format_filename(path) + ("" if frame is None else f"#{frame}")
+
+
 def _text(path: str, frame: int | None, found: Prediction | ImageError) -> str:
-    name = click.format_filename(path) + ("" if frame is None else f"#{frame}")
+    name = _name(path, frame)
     if isinstance(found, ImageError):
         return f"{name}\terror: {found}"
     return f"{name}\t{found.label}\t{found.confidence:.3f}" + "\tunknown" * found.unknown
@@ -41,13 +45,13 @@ def _json(path: str, frame: int | None, found: Prediction | ImageError) -> str:
     return json.dumps({**where, **outcome})
 
 
-def _csv(path: str, _: int | None, found: Prediction | ImageError) -> str:
+def _csv(path: str, frame: int | None, found: Prediction | ImageError) -> str:
     cells = (
         ["", "", "", str(found)]
         if isinstance(found, ImageError)
         else [found.label, f"{found.confidence:.4f}", str(found.unknown).lower(), ""]
     )
-    file, cells = io.StringIO(), [click.format_filename(path), *cells]
+    file, cells = io.StringIO(), [_name(path, frame), *cells]
     safe = ["'" * cell.lstrip(" ").startswith(_FORMULAS) + cell for cell in cells]
     csv.writer(file, quoting=csv.QUOTE_ALL).writerow(safe)  # some spreadsheets split at ; too
     return file.getvalue().removesuffix("\r\n")

@@ -60,7 +60,9 @@ class Classifier:
         """Classify a path, encoded bytes, a PIL image or a uint8 array in the order `color`."""
         return self.interpret(*self.backend.run(prepare(image, self.card.image_size, color)[None]))
 
-    def predict_all(self, images: Iterable[Picture]) -> Iterator[Prediction | ImageError]:
+    def predict_all(
+        self, images: Iterable[Picture | ImageError]
+    ) -> Iterator[Prediction | ImageError]:
         """Yield each image's prediction, or why it cannot be read, in order.
 
         Several are in hand at once, so decoding overlaps inference.

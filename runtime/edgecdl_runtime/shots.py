@@ -37,11 +37,11 @@ def shots(source: str, stopping: threading.Event) -> Iterator[Shot]:
     if is_live(source):
         return (Shot(shown(source), *frame) for frame in live_frames(source, stopping))
     files = find_images(Path(source), VIDEO_SUFFIXES)
-    found = (shot for file in files for shot in _of_file(file))
+    found = (shot for file in files for shot in shots_of(file))
     return takewhile(lambda _: not stopping.is_set(), found)
 
 
-def _of_file(file: Path) -> Iterator[Shot]:
+def shots_of(file: Path) -> Iterator[Shot]:
     if not is_video(file):
         yield Shot(str(file), None, file)
         return
