@@ -122,7 +122,9 @@ def cycle(project: Path, as_json: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.option("--every", type=click.Choice(["hour", "day", "week"]), default="day")
+@click.option(
+    "--every", type=click.Choice(["hour", "day", "week"]), default="day", help="Default: day."
+)
 @click.option("--at", type=click.DateTime(["%H:%M"]), default="02:00", help="Default: 02:00.")
 @click.option("--out", type=PATH, help="The folder to write. Default: units/ in the project.")
 @project_option

@@ -65,7 +65,9 @@ def init(folder: Path, as_json: bool, **options: Any) -> None:
 
 @click.command()
 @output_option
-@click.option("--precision", type=click.Choice(get_args(Precision)), default="fp32")
+@click.option(
+    "--precision", type=click.Choice(get_args(Precision)), default="fp32", help="Default: fp32."
+)
 @click.option(
     "--target",
     type=click.Choice(get_args(Target)),
