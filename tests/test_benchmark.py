@@ -62,6 +62,16 @@ def test_every_method_runs_and_is_reported(arguments, tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("method", ["duct", "ldaucid"])
+def test_a_papers_preset_needs_no_other_switch(arguments, tmp_path, method):
+    options = ["--preset", f"{method}-paper", "--set=ldaucid.confidence=0", "--out", tmp_path]
+    call(main, *arguments, "-m", method, *options)
+    found = json.loads((tmp_path / "results.json").read_text())
+    config, (run,) = found["setting"]["config"], found["runs"]
+    assert (config["gate"]["enabled"], config["memory"]["guard_share"]) == (False, 0)
+    assert [stage["version"] for stage in run["stages"]] == [1, 2]
+
+
 def test_an_interrupted_run_resumes_to_the_same_result(arguments, tmp_path, monkeypatch):
     learn, domains = Project.learn, []
 
