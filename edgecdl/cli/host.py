@@ -1,5 +1,6 @@
 """Commands that set a project up, and take models and reports out of it."""
 
+import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
@@ -33,6 +34,7 @@ def demo(out: Path | None, device: str | None, seed: int, as_json: bool) -> None
     """
     from edgecdl.demo import run_demo
 
+    logging.getLogger("edgecdl_runtime").setLevel(logging.WARNING)  # each load names its backend
     result = run_demo(out, device, seed)
     header = ["Accuracy on held-out images", *result.stages[0].accuracy]
     rows = [[stage.title, *map(percent, stage.accuracy.values())] for stage in result.stages]

@@ -92,8 +92,8 @@ def run_round(run: Callable[[], Version], as_json: bool) -> None:
     verdict = f"Version {version.number} is current: " + (
         f"{made.domain} has {made.held_out} more guard images."
         if made.kind == "verify"
-        else f"{made.method} on {made.images} images of {made.domain}, with {made.held_out} held "
-        f"out; {made.seconds:.0f} s on {made.device}."
+        else f"{made.method} on {made.images} images of {made.domain}, in {made.seconds:.0f} s on "
+        f"{made.device}. It held out or left out {made.held_out} more."
     )
     show(as_json, _describe(version), "\n".join([verdict, *_notes(made), _guard(version)]))
 

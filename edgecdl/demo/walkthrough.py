@@ -69,7 +69,7 @@ def run_demo(out: Path | None, device: str | None, seed: int) -> Demo:
 
     _log.info("Running a cycle, which adapts to their packs without labels")
     for decision in run_cycle(project, epochs=_EPOCHS, device=device, seed=seed).decisions:
-        _log.info("%s: %s. %s", decision.domain, decision.outcome, " ".join(decision.reasons))
+        _log.info("%s", " ".join([f"{decision.domain}: {decision.outcome}.", *decision.reasons]))
     stages.append(measure(f"cycle: adapt {NIGHT}"))
 
     _log.info("Syncing the cameras, and writing the report")
