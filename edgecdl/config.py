@@ -110,7 +110,9 @@ class Publish(Section):
 
 
 class Config(Section):
-    exchange: str = Field("exchange", description="folder or URL where bundles and packs are left")
+    exchange: str = Field(
+        "exchange", min_length=1, description="folder or URL where bundles and packs are left"
+    )
     training: Training = Training()
     learn: Learn = Learn()
     adapt: Adapt = Adapt()

@@ -78,6 +78,12 @@ def test_a_pack_never_overwrites_another(device, tmp_path):
         device.pack(tmp_path / "one.pack")
 
 
+def test_an_enrolment_that_notepad_has_saved_is_the_same(learnt, device, tmp_path):
+    text = (learnt / "camera.json").read_text()
+    (tmp_path / "saved.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert Device.init(tmp_path / "other", tmp_path / "saved.json").enrolment == device.enrolment
+
+
 def test_keys_are_readable_by_their_owner_only(device, learnt):
     for path in ("camera.json", "project/store/key.json", device.state / "device.json"):
         assert stat.S_IMODE((learnt / path).stat().st_mode) == 0o600

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 
 from edgecdl.listing.classes import spelling
@@ -16,7 +17,7 @@ from edgecdl_runtime.files import read_file
 _MAX_BYTES = 2**28
 _PATH_COLUMNS = ("filename", "path")
 _WHOLE = re.compile(r"(\d+)([.,]0+)?")
-_EXPONENT = re.compile(r"\d([.,]\d+)?E[+-]\d+", re.IGNORECASE)
+_EXPONENT = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,11 @@ def read_table(path: Path) -> list[Row]:
             raise InputError(f"{where}: more cells than columns; quote text with {delimiter!r}")
         values = dict(zip(columns, cells, strict=False))
         name, label, group = (values.get(key, "") for key in (path_column, "label", "group"))
-        _check(where, name, label)
-        rows.append(Row(where, _find(path.parent, name, where), label, spelling(group)))
+        if not name or not label:
+            lacking = "label" if name else "path"
+            raise InputError(f"{where}: the {lacking} is empty; fill it in or remove the row")
+        file = _find(path.parent, name, where)
+        rows.append(Row(where, file, _written_out(label, where), spelling(group)))
     if not rows:
         raise InputError(f"{path} lists no images; add a row for each under the header")
     if all(_WHOLE.fullmatch(row.label) for row in rows):  # pandas may have made floats of them
@@ -54,16 +58,16 @@ def read_table(path: Path) -> list[Row]:
     return rows
 
 
-def _check(where: str, name: str, label: str) -> None:
-    if not name or not label:
-        raise InputError(
-            f"{where}: the {'label' if name else 'path'} is empty; fill it in or remove the row"
-        )
-    if _EXPONENT.fullmatch(label):  # as Excel shortens barcodes, until several are one
+def _written_out(label: str, where: str) -> str:
+    """NumPy writes 7 as 7.00e+00. Excel shortens barcodes that way, until several are one."""
+    if not _EXPONENT.fullmatch(label):
+        return label
+    if int((number := Decimal(label.replace(",", "."))).as_tuple().exponent) > 0:
         raise InputError(
             f"{where}: the label {label} is a number that may have lost digits; format the "
             "column as text, and enter it again"
         )
+    return f"{number:f}"
 
 
 def _find(folder: Path, name: str, where: str) -> Path:

@@ -12,7 +12,8 @@ _MAX_ENROLMENT_BYTES = 2**16
 
 def create_identity(state: Path, enrolment_file: Path) -> None:
     data = read_file(enrolment_file, "a file from `edgecdl enroll`", _MAX_ENROLMENT_BYTES)
-    enrolment = Enrolment.from_json(data, f"the enrolment file {enrolment_file}")
+    text = data.decode("utf-8-sig", "replace")
+    enrolment = Enrolment.from_json(text, f"the enrolment file {enrolment_file}")
     if (state / IDENTITY).exists():
         known = read_identity(state)
         if (known.device, known.project_key) != (enrolment.device, enrolment.project_key):
