@@ -49,7 +49,10 @@ def read_entries(
     """Return the readable images of a listing, their entries, and the number of unreadable ones."""
     entries = read_listing(path, known)
     decoded = decode([(str(entry.path), entry.path) for entry in entries], size, scratch)
-    return decoded.images, [entries[at] for at in decoded.positions], len(decoded.unreadable)
+    readable = [entries[at] for at in decoded.positions]
+    for label in sorted({entry.label for entry in entries} - {entry.label for entry in readable}):
+        _log.warning("the class %s has no readable image, so it is left out", label)
+    return decoded.images, readable, len(decoded.unreadable)
 
 
 def read_labelled(path: Path, known: Sequence[str], size: int, scratch: Path) -> LabelledInput:
@@ -82,7 +85,7 @@ def read_unlabelled(
     statistics: list[Statistics | None] = []
 
     def pictures(file: Path) -> Iterable[Named]:
-        if file.suffix.lower() in SUFFIXES or is_video(file):
+        if file.suffix.lower() in SUFFIXES or is_video(file) or not file.exists():
             statistics.append(None)
             return _video(file, size) if is_video(file) else [(str(file), file)]
         opened = registry.open_pack(read_file(file, "a pack", pack.MAX_BYTES), str(file))
@@ -114,6 +117,9 @@ def _disputed(images: Images, entries: Sequence[Entry]) -> Tensor:
     disputed = []
     for key, entry in zip(images.fingerprints.tolist(), entries, strict=True):
         if (other := first.setdefault(key, entry)).label != entry.label:
-            _log.warning("skipped %s and %s: one image with two labels", other.path, entry.path)
+            both = " and ".join(f"{given.label} at {given.path}" for given in (other, entry))
+            _log.warning("skipped an image with two labels: %s", both)
             disputed.append(key)
+    if disputed:
+        _log.warning("images skipped for having two labels: %d", len(set(disputed)))
     return torch.tensor(disputed, dtype=torch.long)

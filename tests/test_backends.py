@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from edgecdl_runtime import Classifier, ImageError
+from edgecdl_runtime import Classifier, EdgecdlError, ImageError
 from edgecdl_runtime.backends.choice import choose
 from edgecdl_runtime.backends.tensorrt import describe_machine
 from edgecdl_runtime.errors import BackendError
 from edgecdl_runtime.formats.bundle import Bundle
-from tests.support import other_runtime, run, run_json
+from tests.support import frames, other_runtime, run, run_json
 
 
 @pytest.fixture
@@ -123,6 +123,8 @@ def test_many_pictures_get_the_answers_of_one_at_a_time_in_order(bundle, day):
     results = list(classifier.predict_all([*paths[:40], b"junk", *paths[40:]]))
     assert isinstance(results.pop(40), ImageError)
     assert results == [classifier.predict(path) for path in paths]
+    with pytest.raises(EdgecdlError, match="one image"):
+        list(classifier.predict_all(frames(0, 1)[0]))
 
 
 def test_bench_reports_every_stage(learnt):

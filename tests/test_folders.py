@@ -44,10 +44,10 @@ def test_damaged_images_are_named_and_counted_and_the_rest_go_on(project, dusk, 
     data = shutil.copytree(dusk, tmp_path / "card")
     (data / "rows/cut.png").write_bytes((data / "rows/0.png").read_bytes()[:900])
     (data / "rows/empty.JPG").touch()
-    (data / "rows/gone.jpg").symlink_to("nowhere")
+    (data / "rows/unplugged").symlink_to("nowhere")
     arguments = (*command.split(), data, "--project", project.folder)
     result = run(*arguments)
     assert (result.exit_code, "UNREADABLE images skipped: 3" in result.stdout) == (0, True)
-    assert all(name in result.stderr for name in ("cut.png", "empty.JPG", "gone.jpg"))
+    assert all(name in result.stderr for name in ("cut.png", "empty.JPG", "unplugged"))
     found = run_json(*arguments)
     assert found["unreadable"] == 3

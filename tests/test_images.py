@@ -72,6 +72,7 @@ SAVED = [
     ("clear-grey.png", *cut_out(GREY, "LA"), {}),
     *(turned(orientation, ".jpg") for orientation in TURNS),
     ("turned-grey.tif", GREY.transpose(TURNS[6]), GREY.convert("RGB"), {"tiffinfo": {0x0112: 6}}),
+    ("bad-exif.jpg", COLOUR, COLOUR, {"exif": b"Exif\0\0" + bytes(100), "dpi": (72, 72)}),
     ("odd-tag.jpg", COLOUR.transpose(TURNS[6]), COLOUR, {"exif": ODD_EXIF}),
     *(turned(6, suffix) for suffix in (".png", ".tif", ".webp")),
 ]
@@ -82,7 +83,7 @@ def test_training_and_the_device_see_the_picture_itself(tmp_path, name, image, s
     (tmp_path / "class").mkdir()
     image.save(path := tmp_path / "class" / name, **options)
     (trained,) = read_entries(tmp_path, [], SIZE, None)[0].pixels().numpy()
-    with path.open("rb") as file, Image.open(file) as opened:
+    with Image.open(path) as opened:
         for picture in (path, path.read_bytes(), opened):
             np.testing.assert_array_equal(prepare(picture, SIZE), trained)
     assert np.abs(trained.astype(int) - prepare(seen, SIZE)).mean() < 4
@@ -99,6 +100,12 @@ def test_a_deep_tiff_is_scaled_from_its_own_range_or_refused():
     assert (prepare(grey_tiff(16, b"\x00\xc0" * 2, photometric=0), SIZE) == 0x3F).all()
     with pytest.raises(ImageError, match="32-bit"):
         prepare(grey_tiff(32, b"\xc0\0\0\0" * 2), SIZE)
+
+
+def test_the_transparent_level_of_a_deep_png_is_white():
+    dark, file = Image.fromarray(np.full((4, 4), 300, np.uint16)), io.BytesIO()
+    dark.save(file, "PNG", transparency=300)
+    assert (prepare(file.getvalue(), SIZE) == 255).all()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -137,6 +144,8 @@ def test_a_grey_array_is_read_and_so_is_one_with_a_padding_channel():
         (np.array(GREY)[None], "channels-first"),
         (np.array(COLOUR)[None], "batch"),
         (np.array(DEEP), "uint16"),
+        (np.array(COLOUR).reshape(-1, 3), "flat"),
+        (np.frombuffer(b"an encoded file", np.uint8)[:, None], "flat"),
     ],
 )
 def test_other_arrays_are_refused_by_name(array, named):

@@ -56,9 +56,11 @@ def test_a_csv_file_as_people_save_it_gives_the_same_entries(root, text):
     ("rows", "cause"),
     [
         ("cat/1.jpg,", "line 2: the label is empty"),
-        ("cat/1.jpg,cat\ncat/9.jpg,cat", "line 3: .*9.jpg does not exist"),
+        ("cat/1.jpg,cat\ncat/9.jpg,cat", "line 3: there is no file cat/9.jpg"),
         ("cat/1.jpg,cat,tabby", "line 2: more cells than columns"),
         ('cat/1.jpg,"cat\ncat/1.jpg,cat', "line 2: .*quotation marks"),
+        *((f"cat/1.jpg,{mark}", f"line 2: the label is {mark}") for mark in ("#N/A", "NA")),
+        ("cat/1.jpg,0.5\ncat/1.jpg,0.50", "line 3: .*how a number is written"),
         ("cat/1.jpg,4.00638E+12", "line 2: .*lost digits"),
         ("cat/1.jpg,cat\n\ncat/1.jpg,Cat", "line 4: .*'Cat' and 'cat' differ only in case"),
         ("cat/1.jpg,7\ncat/1.jpg,007", "line 3: .*how a number is written"),
@@ -66,7 +68,7 @@ def test_a_csv_file_as_people_save_it_gives_the_same_entries(root, text):
     ],
 )
 def test_a_bad_row_is_named_by_its_line(root, rows, cause):
-    (root / "list.csv").write_text(f"path,label\n{rows}\n")
+    (root / "list.csv").write_text(f"path,label,\n{rows}\n")
     with pytest.raises(InputError, match=cause):
         read_listing(root / "list.csv")
 
@@ -82,6 +84,9 @@ def test_a_folder_of_sites_is_not_taken_for_new_classes(root):
         ("train/cat", "val/cat"),
         ("train/cat",),
         ("train", "val"),
+        ("train", "dev", "extra"),
+        ("seg_train/cat", "seg_test/cat"),
+        ("train_images", "val_images"),
         ("images/train/cat", "images/val/cat"),
         ("train2017", "val2017"),
         ("Training Set", "test_set"),
@@ -99,6 +104,34 @@ def test_a_column_that_comes_twice_is_refused(root):
         read_listing(root / "list.csv")
 
 
+def test_classes_may_have_a_splits_word_in_their_names(tmp_path):
+    names = ["invalid", "test tube", "train_station", "valid"]
+    touch(tmp_path, *(f"{name}/monday/1.jpg" for name in names))
+    assert [entry.label for entry in read_listing(tmp_path, ["valid"])] == names
+
+
+def test_folders_that_all_hold_the_same_ones_are_pointed_out(tmp_path, caplog):
+    touch(tmp_path, "day/cat/1.jpg", "day/dog/1.jpg", "dusk/cat/1.jpg", "dusk/dog/1.jpg")
+    read_listing(tmp_path)
+    assert "holds cat, dog; if those are the classes" in caplog.text
+
+
+def test_class_numbers_are_not_taken_for_new_classes(root):
+    with pytest.raises(InputError, match="line 2: the labels are all numbers"):
+        labels(root, ["0", "1"], known=["cat", "dog"])
+
+
+def test_a_group_that_is_marked_as_missing_is_none(root):
+    (root / "list.csv").write_text("path,label,group\ncat/1.jpg,cat,NA\ncat/1.jpg,cat,7.0\n")
+    assert [entry.group for entry in read_listing(root / "list.csv")] == ["", "7"]
+
+
+def test_a_class_on_a_disk_that_is_not_mounted_is_not_passed_over(root):
+    (root / "fox").symlink_to("/nowhere/fox")
+    with pytest.raises(InputError, match="fox is a link that leads nowhere"):
+        read_listing(root)
+
+
 def test_a_train_is_a_class_beside_a_bus(tmp_path):
     touch(tmp_path, "bus/train/1.jpg", "bus/val/1.jpg", "train/1.jpg")
     assert [entry.label for entry in read_listing(tmp_path)] == ["bus", "bus", "train"]
@@ -110,6 +143,9 @@ def test_a_train_is_a_class_beside_a_bus(tmp_path):
         (["1.0", "10.00", "2,0", "1"], [], ["1", "10", "2", "1"]),
         (["7.000000000000000000e+00", "1.0E+01"], [], ["7", "10"]),
         (["1.0", "1.5"], [], ["1.0", "1.5"]),
+        (["-1.0", "100.0"], [], ["-1", "100"]),
+        (["NA", "cat"], ["NA"], ["NA", "cat"]),
+        (["9" * 40, "9" * 39 + "8"], [], ["9" * 40, "9" * 39 + "8"]),
         (["007", "10"], [], ["007", "10"]),
         (["7", "7.0", "8"], ["007"], ["007", "007", "8"]),
         (["1"], ["1.0", "1.5"], ["1.0"]),
@@ -119,12 +155,12 @@ def test_a_number_finds_its_class_however_a_spreadsheet_writes_it(root, given, k
     assert labels(root, given, known) == classes
 
 
-@pytest.mark.parametrize("other", ["Cat", "ｃat"])  # noqa: RUF001 - a full-width letter
+@pytest.mark.parametrize("other", ["Cat", "cat\u200b", "ｃat"])  # noqa: RUF001 - a full-width letter
 def test_another_spelling_of_a_known_class_is_refused(root, other):
-    with pytest.raises(InputError, match=f"'cat' and '{other}' differ only in case"):
+    with pytest.raises(InputError, match="differ only in case"):
         read_listing(root, known=[other])
     with pytest.raises(InputError, match=r"line 2: .*in spacing"):
-        labels(root, ["red fox"], known=["red_fox"])
+        labels(root, ["red-fox"], known=["red_fox"])
 
 
 @pytest.mark.parametrize(("on_disk", "in_list"), [("NFC", "NFD"), ("NFD", "NFC")])

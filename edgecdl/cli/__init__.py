@@ -1,8 +1,10 @@
 """The `edgecdl` command. Each subcommand parses, calls the library and prints."""
 
 import logging
+import warnings
 
 import click
+from PIL.Image import DecompressionBombWarning
 
 from edgecdl.cli import device, fleet, host, label, models, rounds
 from edgecdl_runtime.errors import EdgecdlError, MissingExtraError, first_line
@@ -42,6 +44,7 @@ def main() -> None:
 
     Start with: edgecdl demo
     """
+    warnings.simplefilter("ignore", DecompressionBombWarning)  # the error that follows says it
     for log in map(logging.getLogger, ("edgecdl", "edgecdl_export", "edgecdl_runtime")):
         log.handlers = [logging.StreamHandler()]
         log.setLevel(logging.INFO)

@@ -57,7 +57,7 @@ def predict(
 
 def _files(path: Path) -> list[Path]:
     """A card's videos would bury its photos under a line for each frame, so they must be named."""
-    if path.is_dir() and (videos := list(walk(path, VIDEO_SUFFIXES))):
+    if path.is_dir() and (videos := list(filter(is_video, walk(path, VIDEO_SUFFIXES)))):
         _log.warning("videos passed over: %d; name them, as in %s", len(videos), videos[0])
     return find_images(path)
 

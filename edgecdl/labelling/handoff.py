@@ -24,7 +24,7 @@ from edgecdl_runtime.sources import find_images
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"predicted-([0-9a-f]{8})-(\d{4})")
-_UNSAFE = re.compile(r'^[._$@]|[%+/\\:*?"<>|]|\.$')  # in a folder's name, on any system
+_UNSAFE = re.compile(r'^[._$@#]|[%+/\\:*?"<>|]|\.$')  # in a folder's name, on any system
 _MAX_ANSWER_BYTES = 2**27
 _README = """The folders hold the model's PREDICTIONS. Nobody has checked them.
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgecdl.listing.classes import Classes, new_classes
+from edgecdl.listing.classes import WHOLE, Classes, new_classes
 from edgecdl.listing.folders import read_folders
 from edgecdl.listing.tables import read_table
 from edgecdl_runtime.errors import InputError
@@ -37,6 +37,11 @@ def read_listing(path: Path, known: Sequence[str] = ()) -> list[Entry]:
             f"{path} is neither a folder of class folders nor a .csv file; save a spreadsheet as "
             '"CSV UTF-8"'
         )
-    return [
-        Entry(row.file, classes.match(row.label, row.where), row.group) for row in read_table(path)
-    ]
+    rows = read_table(path, known)
+    numbered = all(WHOLE.fullmatch(row.label) for row in rows)
+    if numbered and known and not any(map(WHOLE.fullmatch, known)):
+        raise InputError(
+            f"{rows[0].where}: the labels are all numbers, but the model's classes have names, "
+            f"such as {known[0]!r}; put each class's name in place of its number"
+        )
+    return [Entry(row.file, classes.match(row.label, row.where), row.group) for row in rows]

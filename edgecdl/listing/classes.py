@@ -3,8 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from decimal import Context, Decimal
 
 from edgecdl_runtime.errors import InputError
+
+WHOLE = re.compile(r"(-?\d+)([.,]0+)?")
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+_SPACING = re.compile(r"[\s_]+|(?<=\w)-(?=\w)")
 
 
 class Classes:
@@ -15,7 +20,7 @@ class Classes:
         self._names = {spelling(name): name for name in known}
 
     def match(self, label: str, where: str) -> str:
-        """Return the label's class. A number finds a known class, however it is written."""
+        """Return the label's class. A whole number finds a known class, however it is written."""
         name = unicodedata.normalize("NFC", label.strip())  # macOS stores accents decomposed
         if not name or any(unicodedata.category(part) in ("Cc", "Cs") for part in name):
             raise InputError(
@@ -23,7 +28,7 @@ class Classes:
                 "UTF-8; rename it"
             )
         other = self._names.setdefault(key := spelling(name), name)
-        if other != name and not (key.isdecimal() and other in self._known):
+        if other != name and not (WHOLE.fullmatch(key) and other in self._known):
             raise InputError(
                 f"{where}: the classes {name!r} and {other!r} differ only in case, in spacing or "
                 "in how a number is written; rename one"
@@ -33,9 +38,11 @@ class Classes:
 
 def spelling(name: str) -> str:
     """Return what a name's spellings share. Spreadsheets turn 01 into 1, and pandas 1 into 1.0."""
-    plain = " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-    number = re.fullmatch(r"0*(\d+)([.,]0+)?", plain)
-    return number[1] if number else plain
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    plain = "".join(part for part in folded if unicodedata.category(part) != "Cf")  # invisible
+    if _NUMBER.fullmatch(plain):
+        return f"{Decimal(plain.replace(',', '.')).normalize(Context(len(plain))):f}"
+    return _SPACING.sub(" ", plain)
 
 
 def new_classes(labels: Iterable[str], known: Sequence[str]) -> list[str]:

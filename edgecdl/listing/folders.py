@@ -2,53 +2,90 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from edgecdl.listing.classes import spelling
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.images import SUFFIXES
-from edgecdl_runtime.sources import visible, walk
+from edgecdl_runtime.sources import VIDEO_SUFFIXES, is_video, visible, walk
 
 _log = logging.getLogger(__name__)
-_SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?)[ _-]?(\d*|set|data)", re.IGNORECASE)
+_SPLIT = re.compile(
+    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)[ _-]?(\d+|set|data)?(?![a-z])",
+    re.IGNORECASE,
+)
+_WAY_OUT = "or, if those are classes, list their images in a CSV file"
 
 
 def read_folders(root: Path, known: Sequence[str]) -> Iterator[tuple[Path, Path]]:
     """Yield a class folder and an image, for each image at any depth of one."""
-    children = visible(root)
-    if loose := [path for path in children if path.suffix.lower() in SUFFIXES and path.is_file()]:
+    _refuse_strays(root)
+    folders, names = _folders(root), set(map(spelling, known))
+    new = [folder for folder in folders if spelling(folder.name) not in names]
+    _refuse_splits(root, new)
+    for folder in new:
+        _refuse_parent(folder, names)
+    layouts = {tuple(inner.name for inner in _folders(folder)) for folder in new}
+    if len(new) > 1 and len(layouts) == 1 and len(inner := layouts.pop()) > 1:
+        message = "each folder of %s holds %s; if those are the classes, name a folder further down"
+        _log.warning(message, root, ", ".join(inner[:5]))
+    for folder in folders:
+        yield from ((folder, file) for file in _images(folder))
+
+
+def _images(folder: Path) -> list[Path]:
+    files = list(walk(folder, SUFFIXES | VIDEO_SUFFIXES, frozenset({folder.parent.resolve()})))
+    if videos := sum(map(is_video, files)):
+        _log.warning("videos passed over in %s: %d; only images can have labels", folder, videos)
+    others = [path for path in visible(folder) if path.is_file() and path.suffix != ".db"]
+    if others and not files:
+        _log.warning("skipped %s: it has no images, only files like %s", folder, others[0].name)
+    return [file for file in files if not is_video(file)]
+
+
+def _refuse_strays(root: Path) -> None:
+    for path in visible(root):
+        if not path.exists():
+            raise InputError(f"{path} is a link that leads nowhere; mount its disk, or remove it")
+        if path.suffix.lower() in SUFFIXES and path.is_file():
+            raise InputError(
+                f"{path} is in no class folder; arrange labelled images as {root}/<class>/<image>, "
+                "or list them in a CSV file"
+            )
+
+
+def _refuse_splits(root: Path, folders: list[Path]) -> None:
+    """Splits differ only in a split's word, or hold folders: one flat "train" is the vehicle."""
+    named = [folder for folder in folders if _SPLIT.search(folder.name)]
+    patterns = Counter(_SPLIT.sub("*", folder.name) for folder in named)
+    splits = [
+        folder
+        for folder in named
+        if patterns[_SPLIT.sub("*", folder.name)] > 1 or _is_nested_split(folder)
+    ]
+    if splits:
         raise InputError(
-            f"{loose[0]} is in no class folder; arrange labelled images as {root}/<class>/<image>, "
-            "or list them in a CSV file"
-        )
-    _refuse_splits(root, most_flat=1)  # one "train" folder of images is the vehicle
-    for folder in _folders(root):
-        _refuse_splits(folder, most_flat=3)  # <class>/train/<image> is still of that class
-        _refuse_domain(folder, known)
-        files = list(walk(folder, parents=frozenset({root.resolve()})))
-        others = [path for path in visible(folder) if path.is_file() and path.suffix != ".db"]
-        if others and not files:
-            _log.warning("skipped %s: it has no images, only files like %s", folder, others[0].name)
-        yield from ((folder, file) for file in files)
-
-
-def _refuse_splits(folder: Path, most_flat: int) -> None:
-    """Folders with a split's name are splits if one holds folders, or if they are too many."""
-    splits = [child for child in _folders(folder) if _SPLIT.fullmatch(child.name)]
-    if len(splits) > most_flat or any(map(_folders, splits)):
-        raise InputError(
-            f"{folder} holds splits ({', '.join(split.name for split in splits)}), not classes; "
-            f"name one of them, such as {splits[0]}"
+            f"{root} holds splits ({', '.join(split.name for split in splits)}), not classes; "
+            f"name one of them, such as {splits[0]}, {_WAY_OUT}"
         )
 
 
-def _refuse_domain(folder: Path, known: Sequence[str]) -> None:
-    inner = [child for child in _folders(folder) if child.name in known]
-    if inner and folder.name not in known:
-        raise InputError(
-            f"{folder} holds the class folder {inner[0].name}, so it is no class itself; "
-            "name the folder that holds the class folders"
-        )
+def _refuse_parent(folder: Path, known: set[str]) -> None:
+    """Refuse a folder that is no class, but holds splits or known classes."""
+    for inner in _folders(folder):
+        if _is_nested_split(inner):
+            raise InputError(f"{folder} holds splits, so it is no class; name one, such as {inner}")
+        if spelling(inner.name) in known:
+            raise InputError(
+                f"{folder} holds the class folder {inner.name}, so it is no class itself; name the "
+                f"folder that holds the class folders {_WAY_OUT}"
+            )
+
+
+def _is_nested_split(folder: Path) -> bool:
+    return bool(_SPLIT.fullmatch(folder.name) and _folders(folder))
 
 
 def _folders(folder: Path) -> list[Path]:

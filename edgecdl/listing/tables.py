@@ -5,18 +5,19 @@ import io
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 
-from edgecdl.listing.classes import spelling
+from edgecdl.listing.classes import WHOLE, spelling
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.files import read_file
 
 _MAX_BYTES = 2**28
-_PATH_COLUMNS = ("filename", "path")
-_WHOLE = re.compile(r"(\d+)([.,]0+)?")
+_PATH_COLUMNS = ("path", "filename")
+_MISSING = {"", "NA", "N/A", "<NA>", "nan", "NaN", "NULL", "\\N"}  # as R, pandas and SQL write it
+_ERROR = re.compile(r"#(N/A|NAME\?|[A-Z/0]+!)")  # of a spreadsheet's formula
 _EXPONENT = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
 
 
@@ -28,7 +29,7 @@ class Row:
     group: str
 
 
-def read_table(path: Path) -> list[Row]:
+def read_table(path: Path, known: Collection[str]) -> list[Row]:
     try:
         text = read_file(path, "a CSV file", _MAX_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -43,25 +44,29 @@ def read_table(path: Path) -> list[Row]:
     rows = []
     for where, cells in _cells(path, lines, start, delimiter):
         if any(cells[len(columns) :]):
-            raise InputError(f"{where}: more cells than columns; quote text with {delimiter!r}")
+            raise InputError(
+                f"{where}: more cells than columns; name every column, and quote text that has "
+                f"{delimiter!r}"
+            )
         values = dict(zip(columns, cells, strict=False))
         name, label, group = (values.get(key, "") for key in (path_column, "label", "group"))
-        if not name or not label:
-            lacking = "label" if name else "path"
-            raise InputError(f"{where}: the {lacking} is empty; fill it in or remove the row")
-        file = _find(path.parent, name, where)
-        rows.append(Row(where, file, _written_out(label, where), spelling(group)))
+        if not name:
+            raise InputError(f"{where}: the path is empty; fill it in or remove the row")
+        file, group = _find(path.parent, name, where), "" if group in _MISSING else spelling(group)
+        rows.append(Row(where, file, label if label in known else _label(label, where), group))
     if not rows:
         raise InputError(f"{path} lists no images; add a row for each under the header")
-    if all(_WHOLE.fullmatch(row.label) for row in rows):  # pandas may have made floats of them
-        return [replace(row, label=_WHOLE.sub(r"\1", row.label)) for row in rows]
+    if all(WHOLE.fullmatch(row.label) for row in rows):  # pandas may have made floats of them
+        return [replace(row, label=WHOLE.sub(r"\1", row.label)) for row in rows]
     return rows
 
 
-def _written_out(label: str, where: str) -> str:
-    """NumPy writes 7 as 7.00e+00. Excel shortens barcodes that way, until several are one."""
+def _label(label: str, where: str) -> str:
+    if label in _MISSING or _ERROR.fullmatch(label):
+        raise InputError(f"{where}: the label is {label or 'empty'}; fill it in or remove the row")
     if not _EXPONENT.fullmatch(label):
         return label
+    # NumPy writes 7 as 7.00e+00. Excel shortens barcodes that way, until several are one.
     if int((number := Decimal(label.replace(",", "."))).as_tuple().exponent) > 0:
         raise InputError(
             f"{where}: the label {label} is a number that may have lost digits; format the "
@@ -76,7 +81,7 @@ def _find(folder: Path, name: str, where: str) -> Path:
     for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
         if os.path.isfile(folder / form):  # noqa: PTH113 - it takes a name of any length
             return folder / form
-    raise InputError(f"{where}: {folder / name} does not exist; paths start at the CSV's folder")
+    raise InputError(f"{where}: there is no file {name}; paths start at {folder.absolute()}")
 
 
 def _cells(
@@ -102,7 +107,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         start = [line[: csv.field_size_limit()]]
         for delimiter in ",;\t":
             (cells,) = csv.reader(start, delimiter=delimiter, skipinitialspace=True)
-            columns = [re.sub(r"[\s_-]", "", cell.lower()) for cell in cells]
+            columns = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
             if "label" in columns and set(_PATH_COLUMNS) & set(columns):
-                return number, delimiter, columns
+                return number, delimiter, ",".join(columns).rstrip(",").split(",")
     raise InputError(f"{path} has no header row with the columns file_name (or path) and label")

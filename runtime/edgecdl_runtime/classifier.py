@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgecdl_runtime.errors import ImageError
+from edgecdl_runtime.errors import ImageError, InputError
 from edgecdl_runtime.files import PathLike
 from edgecdl_runtime.formats.bundle import Bundle
 from edgecdl_runtime.gmm import Floats
@@ -67,6 +67,8 @@ class Classifier:
 
         Several are in hand at once, so decoding overlaps inference.
         """
+        if isinstance(images, str | bytes) or getattr(images, "shape", ())[2:] == (3,):
+            raise InputError("got one image, not several; use `predict`, or put it in a list")
         waiting: deque[Future[Prediction | ImageError]] = deque()
         with ThreadPoolExecutor(_WORKERS) as pool:
             for image in images:

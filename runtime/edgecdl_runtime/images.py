@@ -8,13 +8,14 @@ import io
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from edgecdl_runtime.errors import ImageError, InputError, first_line
 
@@ -61,6 +62,8 @@ def prepare(picture: Picture, size: int, color: Color = "rgb", region: Region = 
             f"got a {type(picture).__name__}; expected a path, encoded bytes, a PIL image "
             "or a NumPy array"
         )
+    if isinstance(picture, TiffImageFile) and picture.tile and not picture.tell():
+        picture = picture.filename or picture  # still unread; see `_opened`
     if isinstance(picture, Image.Image):
         with _reading():
             return _resize(_upright(picture), size, region)
@@ -96,7 +99,9 @@ def _reading(limit: int = MAX_PIXELS) -> Iterator[None]:
     except ImageError:
         raise
     except UnidentifiedImageError:
-        raise ImageError(f"not an image in a known format ({', '.join(_FORMATS)})") from None
+        raise ImageError(
+            f"it is damaged, or none of {', '.join(_FORMATS)}; convert others, such as HEIC"
+        ) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ImageError(f"the image has over {limit // 10**6} megapixels; scale it down") from None
     except Exception as error:  # a damaged file can make a decoder raise anything
@@ -106,7 +111,9 @@ def _reading(limit: int = MAX_PIXELS) -> Iterator[None]:
 def _upright(image: Image.Image) -> Image.Image:
     """Return it in 8 bits. Pillow's own turning also rewrites the EXIF, and fails on odd tags."""
     image.load()  # this turns a TIFF, and drops its tag
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    turn = None
+    with suppress(Exception):  # with damaged EXIF, viewers show the picture as it is stored
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     if image.mode.startswith(("I", "F")):
         image = _from_deep_grey(image)
     return image if turn is None else image.transpose(turn)
@@ -120,6 +127,8 @@ def _from_deep_grey(image: Image.Image) -> Image.Image:
     tags = getattr(image, "tag_v2", {})
     (bits,) = tags.get(ExifTags.Base.BitsPerSample, (16,))
     grey = (np.asarray(image) >> (bits - 8)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[np.asarray(image) == image.info["transparency"]] = 255
     is_inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
     return Image.fromarray(~grey if is_inverted else grey)
 
@@ -150,6 +159,8 @@ def _misfit(array: NDArray[Any]) -> str | None:
         return "batch"
     if array.ndim == 3 and array.shape[2] not in _CHANNELS:
         return "channels-first" if array.shape[0] in _CHANNELS else f"{array.shape[2]}-channel"
+    if array.ndim == 2 and min(array.shape) <= max(_CHANNELS):  # encoded, or a list of pixels
+        return "flat"
     return None if array.ndim in (2, 3) and array.size else "flat or empty"
 
 

@@ -10,7 +10,10 @@ VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".mts", ".wmv"}
     | {".h264", ".264", ".h265", ".265", ".mjpeg", ".mjpg"}
 )
-_SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
+_SYSTEM_FOLDERS = frozenset(
+    {"__macosx", "lost+found", "system volume information", "@eadir"}
+    | {"$recycle.bin", "recycler", "#recycle", "@recycle"}
+)
 
 
 def find_images(path: Path, also: Set[str] = frozenset()) -> list[Path]:
@@ -35,19 +38,22 @@ def visible(folder: Path) -> list[Path]:
     return sorted(
         entry
         for entry in folder.iterdir()
-        if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS
+        if not entry.name.startswith(".") and entry.name.lower() not in _SYSTEM_FOLDERS
     )
 
 
 def walk(
     folder: Path, suffixes: frozenset[str] = SUFFIXES, parents: frozenset[Path] = frozenset()
 ) -> Iterator[Path]:
-    """Yield the files under `folder`, following symbolic links but not round a loop."""
+    """Yield the files under `folder`, following symbolic links but not round a loop.
+
+    A link that leads nowhere may stand for an unplugged disk, so it is yielded, to be reported.
+    """
     real = folder.resolve()
     if real in parents:
         return
     for entry in visible(folder):
         if entry.is_dir():
             yield from walk(entry, suffixes, parents | {real})
-        elif entry.suffix.lower() in suffixes:
+        elif entry.suffix.lower() in suffixes or not entry.exists():
             yield entry
