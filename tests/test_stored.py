@@ -10,14 +10,14 @@ from edgecdl import Project
 from edgecdl.fleet import collect, publish
 from edgecdl.labelling import import_labels
 from edgecdl_runtime import Device
-from edgecdl_runtime.records import Stored
+from edgecdl_runtime.records import SCHEMA
 from tests.stored.describe import describe
 from tests.support import configure, run_json
 
 STORED = Path(__file__).with_name("stored")
 
 
-@pytest.fixture(params=range(1, Stored.SCHEMA + 1), ids="schema-{}".format)
+@pytest.fixture(params=range(1, SCHEMA + 1), ids="schema-{}".format)
 def schema(request):
     return request.param
 
@@ -54,11 +54,10 @@ def test_the_project_trains_on_its_pack_its_open_labels_and_its_expert(root):
     assert "brume épaisse" in (root / "report.html").read_text(encoding="utf-8")
 
 
-def test_the_device_rolls_back_sends_each_sample_once_and_takes_a_new_release(root):
+def test_the_device_keeps_its_rollback_sends_each_sample_once_and_takes_a_new_release(root):
     project = Project(root / "project")
     with Device(root / "device", "cpu") as device:
-        assert device.rollback().release == 1
-        assert device.install(root / "model.edgecdl").release == 2
+        assert device.sync(project.folder / "exchange").installed is None
         project.revert(3)
         publish(project)
         assert device.sync(project.folder / "exchange").installed == 3
@@ -66,3 +65,4 @@ def test_the_device_rolls_back_sends_each_sample_once_and_takes_a_new_release(ro
         assert (project.inbox.count("camera"), project.inbox.statistics("camera").count) == (9, 9)
         device.sync(project.folder / "exchange")
         assert (device.status().version, device.status().buffer_samples) == (3, 0)
+        assert device.rollback().release == 1

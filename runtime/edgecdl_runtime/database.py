@@ -7,8 +7,7 @@ from pathlib import Path
 
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.files import OWNER_ONLY
-
-_SCHEMA = 1
+from edgecdl_runtime.records import SCHEMA
 
 
 @contextmanager
@@ -24,10 +23,10 @@ def transaction(path: Path, tables: str) -> Iterator[sqlite3.Connection]:
         (schema,) = database.execute("PRAGMA user_version").fetchone()
         if schema not in range(256):
             raise sqlite3.DatabaseError("its header is damaged")
-        if schema > _SCHEMA:
+        if schema > SCHEMA:
             raise FormatError(f"{path} has the newer schema {schema}; upgrade edgecdl")
         if schema == 0:
-            database.executescript(f"BEGIN; {tables}; PRAGMA user_version = {_SCHEMA}; COMMIT")
+            database.executescript(f"BEGIN; {tables}; PRAGMA user_version = {SCHEMA}; COMMIT")
         database.execute("BEGIN")
         yield database
         database.execute("COMMIT")

@@ -21,6 +21,8 @@ from pydantic import (
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.files import numbers_in, write_atomically
 
+SCHEMA = 1  # of every stored format
+
 _R = TypeVar("_R", bound="Record")
 
 
@@ -79,14 +81,13 @@ class Record(BaseModel):
 class Stored(Record):
     """The top level of a stored format, which carries its schema number."""
 
-    SCHEMA: ClassVar[int] = 1
-    schema_number: int = Field(default=1, alias="schema")
+    schema_number: int = Field(default=SCHEMA, alias="schema")
 
     @field_validator("schema_number")
     @classmethod
     def _is_known(cls, number: int) -> int:
-        if number > cls.SCHEMA:
-            raise ValueError(f"{number} is newer than {cls.SCHEMA}; upgrade edgecdl")
+        if number > SCHEMA:
+            raise ValueError(f"{number} is newer than {SCHEMA}; upgrade edgecdl")
         return number
 
 

@@ -29,11 +29,11 @@ def _project(project):
     return {
         "settings": project.config.model_dump(),
         "backbone": versions.backbone.model_dump(),
-        "pretrained": _digest(*versions.pretrained().values()),
+        "pretrained": _weights(versions.pretrained()),
         "current": versions.current(),
         "history": [_round(entry) for entry in versions.history()],
         "versions": {number: _state(versions.load(number)) for number in whole},
-        "releases": {n: [r.version, r.model] for n, r in project.releases.records.items().items()},
+        "releases": {n: _release(found) for n, found in project.releases.records.items().items()},
         "offers": [offer.model_dump() for offer in project.releases.index().offers],
         "devices": list(map(asdict, roster(project))),
         "samples": list(map(_short, inbox.samples("camera", 1000))),
@@ -43,8 +43,13 @@ def _project(project):
     }
 
 
+def _release(found):
+    return [found.version, found.precision, found.target, found.model, _digest(found.means)]
+
+
 def _round(entry):
-    made = entry.round.model_dump(exclude={"config"})
+    made = entry.round.model_dump()
+    made["config"] = _short(json.dumps(made["config"], sort_keys=True).encode())
     return [entry.parent, made, entry.guard_accuracy, getattr(entry, "reasons", None)]
 
 
@@ -54,16 +59,19 @@ def _state(state):
             "replay": _digest(part.replay.images.pixels(), part.replay.labels, part.trusted),
             "guard": _digest(part.guard.images.pixels(), part.guard.labels, part.best),
             "held back": _digest(part.held_back.pixels()),
-            "met": _digest(part.trained, part.guard_groups),
+            "guard groups": part.guard_groups.tolist(),
+            "trained": _digest(part.trained),
+            "recognised": int(np.isin(part.replay.images.fingerprints, part.trained).sum()),
         }
         for name, part in state.domains.items()
     }
     experts = {
-        name: [part.images, _digest(part.labels, part.centres, *part.task_vector.values())]
+        name: [part.images, _digest(part.labels, part.centres), _weights(part.task_vector)]
         for name, part in state.experts.items()
     }
     return {
         "classes": state.model.head.classes,
+        "blocks": state.model.head.blocks,
         "logits": logits_of(state.model, state.guard().images[:3]).tolist(),
         "domains": domains,
         "experts": experts,
@@ -113,9 +121,12 @@ def _gmm(gmm):
     return [gmm.model[:12], _digest(gmm.counts, gmm.means, gmm.variances)]
 
 
+def _weights(tensors):
+    return _digest(*(tensors[name] for name in sorted(tensors)))
+
+
 def _digest(*arrays):
-    """It does not depend on their order."""
-    return _short(b"".join(sorted(np.asarray(array).tobytes() for array in arrays)))
+    return _short(b"".join(np.asarray(array).tobytes() for array in arrays))
 
 
 def _short(data):

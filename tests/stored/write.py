@@ -16,12 +16,20 @@ from edgecdl.fleet import collect, publish
 from edgecdl.labelling import export_labels
 from edgecdl_runtime import Device
 from edgecdl_runtime.formats.enrolment import Enrolment
-from edgecdl_runtime.records import Stored
+from edgecdl_runtime.records import SCHEMA
 from tests.stored.describe import describe
 from tests.support import QUICK, SIZE, configure, feed, frames, write_domain
 
 BACKBONE = "test_efficientnet"
 LIVE = 8  # channels of each layer; the rest stay zero in training too, and so compress
+SETTINGS = {
+    "source": "rtsp://camera/belt",
+    "exchange": "/media/stick",
+    "region": (0.1, 0, 1, 0.9),
+    "max_samples": 500,
+    "max_mib": 64,
+    "daily_mib": 256,
+}
 
 
 def write_weights(path):
@@ -37,36 +45,46 @@ def write_weights(path):
     return path
 
 
+def with_groups(folder):
+    rows = (f"{file},{file.parent.name},take {file.stem}" for file in sorted(folder.glob("*/*")))
+    (folder / "list.csv").write_text("\n".join(["path,label,group", *rows]))
+    return folder / "list.csv"
+
+
 def train(root, scratch):
-    """Every method, a pruned version, a refusal, two releases and images out for labelling."""
+    """Every method, a pruned version, a refusal, a release and images out for labelling."""
     weights = write_weights(scratch / "weights.safetensors")
     project = Project.init(root / "project", BACKBONE, SIZE, weights)
     memory = {"replay_per_class": 2, "versions": 1}
     project = configure(project, **QUICK, memory=memory, gate={"enabled": False})
     dusk = write_domain(scratch / "dusk", 2, 7, light=0.4)
-    project.learn(write_domain(scratch / "day", 1, 14), "day", epochs=30)
+    project.learn(with_groups(write_domain(scratch / "day", 1, 14)), "day", epochs=30)
     publish(project)
     project.adapt(dusk, "dusk")
-    project.learn(write_domain(scratch / "fog", 3, 7, light=0.7), "brume épaisse", method="duct")
     project.adapt(dusk, "dusk", method="ldaucid")
+    project = configure(project, gate={"enabled": True})
+    project.learn(write_domain(scratch / "fog", 3, 7, light=0.7), "brume épaisse", method="duct")
     with suppress(RefusedError):
-        configure(project, gate={"enabled": True}).adapt(dusk / "rows", "dusk")
+        project.adapt(dusk / "rows", "dusk")
     export_labels(project, root / "to-label", [dusk], domain="dusk", count=3)
-    return Project(project.folder)
+    return project
 
 
 def deploy(root, scratch, project):
-    """A device with two releases, and samples that the host has, that are on their way, and new."""
+    """A device that rolled a trial back, with samples on the host, on their way, and new."""
     exchange, file = project.folder / "exchange", scratch / "camera.json"
     project.enroll("stolen", scratch / "stolen.json")
     project.revoke("stolen")
     project.enroll("camera", file, domain="dusk")
     file.write_bytes(Enrolment.read(file).model_copy(update={"exchange": "/mnt/fleet"}).to_json())
-    Device.init(root / "device", file).settings.change(root / "device", max_samples=500)
+    Device.init(root / "device", file).settings.change(root / "device", **SETTINGS)
     with Device(root / "device", "cpu") as device:
         device.sync(exchange)
-        shutil.copy(project.releases.bundle(publish(project).release), root / "model.edgecdl")
+        half = {"precision": "fp16", "target": "cpu"}
+        trial = publish(configure(project, publish=half), ["camera"])
+        shutil.copy(project.releases.bundle(trial.release), root / "model.edgecdl")
         device.sync(exchange)
+        device.rollback()
         feed(device, frames(4, 4, light=0.4))
         device.pack(root / "camera.pack")
         device.sync(exchange)
@@ -84,7 +102,7 @@ def anonymous(member):
 
 
 def main():
-    path = Path(__file__).with_name(f"schema-{Stored.SCHEMA}")
+    path = Path(__file__).with_name(f"schema-{SCHEMA}")
     with tempfile.TemporaryDirectory() as folder:
         (root := Path(folder, "stored")).mkdir()
         write_domain(root / "images", 7, per_class=2)
