@@ -52,7 +52,7 @@ def read_entries(
     readable = [entries[at] for at in decoded.positions]
     for label in sorted({entry.label for entry in entries} - {entry.label for entry in readable}):
         _log.warning("the class %s has no readable image, so it is left out", label)
-    return decoded.images, readable, len(decoded.unreadable)
+    return decoded.images, readable, decoded.unreadable
 
 
 def read_labelled(path: Path, known: Sequence[str], size: int, scratch: Path) -> LabelledInput:
@@ -94,7 +94,7 @@ def read_unlabelled(
 
     decoded = decode(chain.from_iterable(map(pictures, files)), size, scratch)
     known = list(filter(None, statistics)) if all(statistics) else []
-    return Stream(decoded.images[distinct(decoded.images)], len(decoded.unreadable), known)
+    return Stream(decoded.images[distinct(decoded.images)], decoded.unreadable, known)
 
 
 def _video(file: Path, size: int) -> Iterator[Named]:

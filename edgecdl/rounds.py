@@ -51,7 +51,7 @@ def learn(
 
 
 def adapt(
-    state: State, request: Request, images: Images, pretrained: Weights, mix: Tensor | None = None
+    state: State, request: Request, images: Images, pretrained: Weights, mix: Tensor | None
 ) -> Outcome:
     """Update `state` with unlabelled images of a domain. `mix` counts its classes in the field."""
     name, config, model = request.domain, request.config, state.model

@@ -45,10 +45,13 @@ def desk(tmp_path, monkeypatch):
 
 
 def test_every_command_and_option_is_documented():
-    page = (DOCS / "commands.md").read_text()
-    words = set(re.findall(r"[\w-]+", "".join(path.read_text() for path in DOCS.glob("*.md"))))
+    """An option may be on the page of commands, or on another that speaks of its command."""
+    reference = (DOCS / "commands.md").read_text()
+    pages = [path.read_text() for path in DOCS.glob("*.md")]
     for name, command in commands(main, "edgecdl"):
-        assert f"`{name}" in page
+        assert re.search(f"`{name}[ `]", reference)
+        own = [page for page in pages if name.removeprefix("edgecdl ") in page]
+        words = set(re.findall(r"[\w-]+", " ".join(own)))
         options = [param for param in command.params if isinstance(param, click.Option)]
         assert [option.opts for option in options if not words & set(option.opts)] == []
 

@@ -61,6 +61,7 @@ def test_a_csv_file_as_people_save_it_gives_the_same_entries(root, text):
         ('cat/1.jpg,"cat\ncat/1.jpg,cat', "line 2: .*quotation marks"),
         *((f"cat/1.jpg,{mark}", f"line 2: the label is {mark}") for mark in ("#N/A", "NA")),
         ("cat/1.jpg,0.5\ncat/1.jpg,0.50", "line 3: .*how a number is written"),
+        ('cat/1.jpg,5\ncat/1.jpg,"5,000"', "line 3: .*how a number is written"),
         ("cat/1.jpg,4.00638E+12", "line 2: .*lost digits"),
         ("cat/1.jpg,cat\n\ncat/1.jpg,Cat", "line 4: .*'Cat' and 'cat' differ only in case"),
         ("cat/1.jpg,7\ncat/1.jpg,007", "line 3: .*how a number is written"),
@@ -75,7 +76,7 @@ def test_a_bad_row_is_named_by_its_line(root, rows, cause):
 
 def test_a_folder_of_sites_is_not_taken_for_new_classes(root):
     with pytest.raises(InputError, match="holds the class folder deep"):
-        read_listing(root, known=["deep"])
+        read_listing(root, known=["Deep"])
 
 
 @pytest.mark.parametrize(

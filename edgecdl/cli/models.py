@@ -1,8 +1,10 @@
 """Commands that can work on an exported model, with no project and no torch."""
 
 import logging
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import chain, tee
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -18,14 +20,15 @@ from edgecdl.cli.common import (
     show,
     table,
 )
-from edgecdl.cli.predictions import print_predictions
+from edgecdl.cli.predictions import Result, print_predictions
 from edgecdl.evaluation import evaluate_export
-from edgecdl_runtime import Classifier
+from edgecdl_runtime import Classifier, ImageError
 from edgecdl_runtime.bench import bench as measure
 from edgecdl_runtime.bench import sample_frame
 from edgecdl_runtime.files import read_file
+from edgecdl_runtime.images import Picture
 from edgecdl_runtime.loading import BackendName
-from edgecdl_runtime.shots import shots_of
+from edgecdl_runtime.shots import Shot, shots_of
 from edgecdl_runtime.sources import VIDEO_SUFFIXES, find_images, is_video, walk
 
 _log = logging.getLogger(__name__)
@@ -49,10 +52,19 @@ def predict(
     files = [file for path in inputs for file in _files(path)]
     single = len(files) == 1 and not is_video(files[0])
     classifier = (Classifier if single else Classifier.for_many)(model, backend)
-    shots, ahead = tee(chain.from_iterable(map(shots_of, files)))
-    found = zip(shots, classifier.predict_all(shot.picture for shot in ahead), strict=True)
-    results = ((shot.path, shot.frame, outcome) for shot, outcome in found)
+    results = _classified(classifier, chain.from_iterable(map(shots_of, files)))
     print_predictions(results, "csv" if as_csv else "json" if as_json else "text")
+
+
+def _classified(classifier: Classifier, shots: Iterable[Shot]) -> Iterator[Result]:
+    """Only their names wait for the predictions, since frames are large."""
+    names: deque[tuple[str, int | None]] = deque()
+
+    def picture_of(shot: Shot) -> Picture | ImageError:
+        names.append((shot.path, shot.frame))
+        return shot.picture
+
+    return ((*names.popleft(), found) for found in classifier.predict_all(map(picture_of, shots)))
 
 
 def _files(path: Path) -> list[Path]:

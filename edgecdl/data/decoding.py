@@ -26,11 +26,11 @@ Named = tuple[str, Picture | ImageError]  # the error, where it is known already
 class Decoded:
     images: Images  # its rows follow the pictures' order
     positions: list[int]  # for each image, its place among the pictures given
-    unreadable: list[str]
+    unreadable: int
 
 
 def decode(pictures: Iterable[Named], size: int, scratch: Path | None) -> Decoded:
-    """Prepare (name, picture) pairs. Those that cannot be read are logged, listed and left out."""
+    """Prepare (name, picture) pairs. Those that cannot be read are logged, counted and left out."""
 
     def attempt(named: Named) -> bytes | str:
         name, picture = named
@@ -61,7 +61,7 @@ def decode(pictures: Iterable[Named], size: int, scratch: Path | None) -> Decode
     for problem in unreadable:
         _log.warning("skipped %s", problem)
     images = Images(spool, torch.arange(len(prints)), torch.tensor(prints))
-    return Decoded(images, positions, unreadable)
+    return Decoded(images, positions, len(unreadable))
 
 
 def distinct(images: Images) -> torch.Tensor:

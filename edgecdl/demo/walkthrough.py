@@ -16,6 +16,7 @@ from edgecdl.project import Project
 from edgecdl.report import write_report
 from edgecdl_runtime import Device
 from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.files import is_vacant
 from edgecdl_runtime.images import Picture
 from edgecdl_runtime.sources import find_images
 
@@ -41,7 +42,7 @@ class Demo:
 
 def run_demo(out: Path | None, device: str | None, seed: int) -> Demo:
     choose_device(device)
-    if out and out.exists() and (out.is_file() or any(out.iterdir())):
+    if out and not is_vacant(out):
         raise InputError(f"{out} is not an empty folder; name a new one with --out")
     folder = out or Path(tempfile.mkdtemp(prefix="edgecdl-demo-", dir="."))
     data = folder / "data"

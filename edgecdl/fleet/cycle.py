@@ -49,7 +49,7 @@ class Cycled:
 
 def run_cycle(project: Project, **options: Any) -> Cycled:
     """`options` are those of `Project.adapt`: method, epochs, device and seed."""
-    request = Request.of(project.config, "adapt", "each", **options)
+    request = Request.of(project.config, "adapt", "each", **options)  # each domain gets a copy
     with project.writing():
         project.existing()
         result = Cycled(collect(project))

@@ -28,7 +28,7 @@ from edgecdl.project import Project
 from edgecdl.request import Request, domain_name
 from edgecdl.state import State
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import PathLike, check_output
+from edgecdl_runtime.files import PathLike, check_output, is_vacant
 
 _log = logging.getLogger(__name__)
 _MOST_CANDIDATES = 10_000
@@ -56,7 +56,7 @@ def export_labels(
 ) -> Exported:
     """Write `count` useful images, and `random` others that no round has trained on."""
     folder, target = Path(output).resolve(), choose_device(device)
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    if not is_vacant(folder):
         raise InputError(f"{output} is not an empty folder, and may hold labels; name a new one")
     check_output(folder.with_name(f".{folder.name}"))
     with project.writing():

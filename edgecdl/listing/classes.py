@@ -7,7 +7,7 @@ from decimal import Context, Decimal
 
 from edgecdl_runtime.errors import InputError
 
-WHOLE = re.compile(r"(-?\d+)([.,]0+)?")
+WHOLE = re.compile(r"(-?\d+)([.,](?!000$)0+)?")  # 5,000 and 5.000 may be thousands
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 _SPACING = re.compile(r"[\s_]+|(?<=\w)-(?=\w)")
 
@@ -27,8 +27,9 @@ class Classes:
                 f"{where}: the class {name[:40]!r} is blank, has control characters or is not "
                 "UTF-8; rename it"
             )
-        other = self._names.setdefault(key := spelling(name), name)
-        if other != name and not (WHOLE.fullmatch(key) and other in self._known):
+        other = self._names.setdefault(spelling(name), name)
+        same_number = other in self._known and WHOLE.fullmatch(name) and WHOLE.fullmatch(other)
+        if other != name and not same_number:
             raise InputError(
                 f"{where}: the classes {name!r} and {other!r} differ only in case, in spacing or "
                 "in how a number is written; rename one"

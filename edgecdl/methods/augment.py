@@ -20,20 +20,23 @@ def uniform(count: int, low: float, high: float) -> Tensor:
 def crop(images: Tensor, config: Training) -> Tensor:
     """Return a random resized crop of each image, mirrored at random if the config allows."""
     count = len(images)
-    area = uniform(count, config.min_crop, 1)
-    aspect = uniform(count, math.log(3 / 4), math.log(4 / 3)).exp()
-    sides = torch.stack([area * aspect, area / aspect], 1).sqrt().clamp(max=1)
+    sides = _sides(count, config.min_crop, 1).clamp(max=1)
     return _warp(images, sides, torch.zeros(count), 1 - sides, config.flip)
 
 
 def distort(images: Tensor, config: Training) -> Tensor:
     """As `crop`, but also tilted, and sometimes reaching past the frame."""
     count = len(images)
-    area = uniform(count, *_STRONG_AREA)
-    aspect = uniform(count, math.log(3 / 4), math.log(4 / 3)).exp()
-    sides = torch.stack([area * aspect, area / aspect], 1).sqrt()
+    sides = _sides(count, *_STRONG_AREA)
     tilts = uniform(count, -_STRONG_TILT, _STRONG_TILT)
     return _warp(images, sides, tilts, (1 - sides).abs().clamp(min=0.08), config.flip)
+
+
+def _sides(count: int, least: float, most: float) -> Tensor:
+    """Draw windows' widths and heights (N, 2), with areas between `least` and `most`."""
+    area = uniform(count, least, most)
+    aspect = uniform(count, math.log(3 / 4), math.log(4 / 3)).exp()
+    return torch.stack([area * aspect, area / aspect], 1).sqrt()
 
 
 def _warp(images: Tensor, sides: Tensor, tilts: Tensor, reach: Tensor, flip: bool) -> Tensor:

@@ -56,6 +56,11 @@ def check_output(path: Path) -> None:
         raise InputError(f"the folder {path.parent} does not exist; create it or write elsewhere")
 
 
+def is_vacant(folder: Path) -> bool:
+    """Whether it is an empty folder, or is not there yet."""
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
 def numbers_in(folder: Path, suffix: str) -> list[int]:
     """Return, ascending, each N for which `folder` holds the file N + `suffix`."""
     return sorted(int(path.stem) for path in folder.glob(f"*{suffix}") if path.stem.isdecimal())
