@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, normalize, pad
+from torch.nn.functional import interpolate, normalize
 
 from edgecdl.backbone import Backbone, Weights
 
@@ -42,24 +42,27 @@ class Head(nn.Module):
 
     def add_classes(self, names: Sequence[str]) -> None:
         """Append the names that are new. Known classes keep their indices."""
-        new = [name for name in names if name not in self.classes]
-        self.classes += new
-        self._grow(blocks=0, classes=len(new))
+        self.classes += [name for name in names if name not in self.classes]
+        self._grow()
 
     def set_rows(self, block: str, labels: Tensor, rows: Tensor) -> None:
         """Give `block`, which may be new, these rows for the classes `labels`."""
         if block not in self.blocks:
             self.blocks.append(block)
-            self._grow(blocks=1, classes=0)
+            self._grow()
         self.rows.data[self.blocks.index(block), labels] = normalize(rows.detach(), dim=-1)
         self.present[self.blocks.index(block), labels] = True
 
     def get_rows(self, block: str, labels: Tensor) -> Tensor:
         return normalize(self.rows.detach()[self.blocks.index(block), labels], dim=-1)
 
-    def _grow(self, blocks: int, classes: int) -> None:
-        self.rows = nn.Parameter(pad(self.rows.detach(), (0, 0, 0, classes, 0, blocks)))
-        self.present = pad(self.present, (0, classes, 0, blocks))
+    def _grow(self) -> None:
+        """Make room for every block and class. Torch 2.9 cannot pad a tensor that is empty."""
+        blocks, classes, width = self.rows.shape
+        rows = self.rows.new_zeros(len(self.blocks), len(self.classes), width)
+        present = self.present.new_zeros(rows.shape[:2])
+        rows[:blocks, :classes], present[:blocks, :classes] = self.rows.detach(), self.present
+        self.rows, self.present = nn.Parameter(rows), present
 
 
 class Model(nn.Module):

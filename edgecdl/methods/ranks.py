@@ -36,7 +36,7 @@ def joined(device: str | None) -> Iterator[bool]:
             raise InputError("each rank needs a GPU of its own; lower torchrun's --nproc-per-node")
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         backend = "cpu:gloo,cuda:nccl"
-    distributed.init_process_group(backend, timeout=_PATIENCE)
+    _connect(backend)
     if distributed.get_rank() == 0:
         try:
             yield True
@@ -108,6 +108,17 @@ class _Loss(nn.Module):
 
     def forward(self, step: int) -> Tensor:
         return self.loss_at(step)
+
+
+def _connect(backend: str) -> None:
+    """Torch 2.9's Gloo reports on stdout, which is for results alone."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        distributed.init_process_group(backend, timeout=_PATIENCE)
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _size() -> int:
