@@ -85,10 +85,12 @@ def test_the_oldest_onnx_runtime_and_numpy_pass_the_probes(exported):
     program = "import sys, edgecdl_runtime as r, onnxruntime as o\n"
     program += "print(r.Classifier(sys.argv[1]).backend.name, o.__version__)"
     environment = os.environ | other_runtime("oldest")
-    output = subprocess.check_output(
-        [sys.executable, "-c", program, exported.path], env=environment
-    )
-    assert output.startswith(b"cpu 1.17.")
+    command = [sys.executable, "-c", program, exported.path]
+    result = subprocess.run(command, env=environment, capture_output=True, check=False)
+    if (exported.precision, exported.target) == ("fp16", "tensorrt"):  # it loads, but must not run
+        assert b"before 1.20 corrupts its memory" in result.stderr
+    else:
+        assert result.stdout.startswith(b"cpu 1.17.")
 
 
 def test_statistics_belong_to_the_exported_precision(exported):

@@ -14,7 +14,7 @@ from edgecdl_export.graph import serialise, to_onnx
 from edgecdl_export.operators import check_for_tensorrt
 from edgecdl_export.parity import Check, Outputs, Parity, compare, fault
 from edgecdl_export.streamline import streamline
-from edgecdl_runtime.backends.onnxruntime import OnnxRuntime
+from edgecdl_runtime.backends.onnxruntime import OnnxRuntime, check_half_on_cpu
 from edgecdl_runtime.drift import Scatter
 from edgecdl_runtime.errors import InputError, NumericalError
 from edgecdl_runtime.files import sha256
@@ -112,6 +112,7 @@ def _attempts(
     elif target == "cpu":
         yield half.store_in_half(exact), None
     else:
+        check_half_on_cpu()  # where it is compared with the torch model
         yield half.compute_in_half(exact, calibration), None
 
 

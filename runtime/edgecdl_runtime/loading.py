@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from edgecdl_runtime.backends.choice import Backend, Choice, choose
-from edgecdl_runtime.backends.onnxruntime import OnnxRuntime
+from edgecdl_runtime.backends.onnxruntime import OnnxRuntime, check_half_on_cpu
 from edgecdl_runtime.backends.tensorrt import TensorRT
 from edgecdl_runtime.errors import BackendError, FormatError, InputError
 from edgecdl_runtime.files import read_file
@@ -67,20 +67,26 @@ def _read(path: Path, options: Options) -> tuple[Card, _Openers]:
     if METADATA_KEY not in cpu.metadata:
         raise FormatError(f"{path} is not an edgecdl model; make one with `edgecdl export`")
     card = Card.from_json(cpu.metadata[METADATA_KEY], path)
-    return card, _openers(data, card, options) | {"cpu": lambda: cpu}
+    return card, _openers(data, card, options, cpu)
 
 
 def _of_bundle(bundle: Bundle, options: Options) -> tuple[Card, _Openers]:
     return bundle.manifest.card, _openers(bundle.graph, bundle.manifest.card, options)
 
 
-def _openers(graph: bytes, card: Card, options: Options) -> _Openers:
+def _openers(graph: bytes, card: Card, options: Options, cpu: Backend | None = None) -> _Openers:
+    def on_cpu() -> Backend:
+        opened = cpu or OnnxRuntime(graph, "cpu", options.threads)
+        if (card.precision, card.target) == ("fp16", "tensorrt"):
+            check_half_on_cpu()
+        return opened
+
     openers: _Openers = {
         "tensorrt": lambda: TensorRT.of_graph(
             graph, card, options.cache or user_cache(), insist=options.backend == "tensorrt"
         ),
         "cuda": lambda: OnnxRuntime(graph, "cuda"),
-        "cpu": lambda: OnnxRuntime(graph, "cpu", options.threads),
+        "cpu": on_cpu,
     }
     if card.precision == "int8":  # CUDA would leave its integer operators to the CPU
         openers["cuda"] = _refusing("it has no INT8")

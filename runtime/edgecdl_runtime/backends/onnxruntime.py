@@ -40,6 +40,17 @@ def open_session(graph: bytes, name: Literal["cpu", "cuda"] = "cpu", threads: in
     return session
 
 
+def check_half_on_cpu() -> None:
+    """Call this before the CPU computes in FP16, where an old Max, and so Relu, overruns."""
+    import onnxruntime
+
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 20):
+        raise BackendError(
+            "ONNX Runtime before 1.20 corrupts its memory on FP16 that is meant for a GPU; "
+            "upgrade it, or export with --target cpu"
+        )
+
+
 def _has_vnni() -> bool:
     flags = Path("/proc/cpuinfo")
     return flags.exists() and b"_vnni" in flags.read_bytes()
