@@ -93,6 +93,17 @@ def test_a_gallery_forgets_what_was_matched_longest_ago():
     assert (gallery.has(belt), gallery.has(first)) == (True, False)
 
 
+@given(st.integers(0, 2**32))
+def test_a_gallery_of_a_fixed_camera_finds_what_comparing_with_each_would(seed):
+    random, gallery, kept = np.random.default_rng(seed), Gallery(60), []
+    for _ in range(60):
+        cells = np.zeros(CELLS, np.int16)
+        cells[random.integers(6, size=2)] = random.integers(-25, 25, 2)
+        assert gallery.has(cells) == any(alike(cells, other) for other in kept)
+        gallery.add(cells)
+        kept.append(cells)
+
+
 def test_packed_samples_give_way_to_new_ones_and_a_receipt_frees_the_rest(tmp_path):
     buffer = Buffer(tmp_path, Settings(max_samples=4))
     add(buffer, [sample(scene) for scene in range(4)])

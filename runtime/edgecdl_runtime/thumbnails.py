@@ -56,12 +56,21 @@ class Gallery:
         self._matched = np.zeros(places, np.int64)
 
     def has(self, cells: Thumbnail) -> bool:
-        """Whether it holds a near-duplicate."""
+        """Whether it holds a near-duplicate.
+
+        A fixed camera's pictures all pass the first look. So the one matched last, often the empty
+        scene, is compared whole, and the cell where it differs most rules others out too.
+        """
         gaps = np.abs(self._glimpses - cells[_FIRST_LOOK, None]).max(0)
         places = np.flatnonzero(gaps <= TOLERANCE)
-        places = places[np.abs(self._cells[places] - cells).max(1) <= TOLERANCE]
-        self._matched[places[:1]] = self._matched.max() + 1
-        return bool(len(places))
+        while len(places):
+            place = places[self._matched[places].argmax()]
+            if alike(self._cells[place], cells):
+                self._matched[place] = self._matched.max() + 1
+                return True
+            cell = np.abs(self._cells[place] - cells).argmax()
+            places = places[np.abs(self._cells[places, cell] - cells[cell]) <= TOLERANCE]
+        return False
 
     def add(self, cells: Thumbnail) -> int:
         """Return the place that it takes."""
