@@ -105,6 +105,12 @@ def test_a_column_that_comes_twice_is_refused(root):
         read_listing(root / "list.csv")
 
 
+@pytest.mark.parametrize("names", [("train/1.jpg", "val/1.jpg"), ("train/bus/1.jpg",)])
+def test_nor_are_they_where_the_model_knows_trains(tmp_path, names):
+    with pytest.raises(InputError, match=r"holds (splits|the class folder)"):
+        read_listing(touch(tmp_path, *names), ["bus", "train"])
+
+
 def test_classes_may_have_a_splits_word_in_their_names(tmp_path):
     names = ["invalid", "test tube", "train_station", "valid"]
     touch(tmp_path, *(f"{name}/monday/1.jpg" for name in names))

@@ -24,9 +24,10 @@ def read_folders(root: Path, known: Sequence[str]) -> Iterator[tuple[Path, Path]
     _refuse_strays(root)
     folders, names = _folders(root), set(map(spelling, known))
     new = [folder for folder in folders if spelling(folder.name) not in names]
-    _refuse_splits(root, new)
-    for folder in new:
-        _refuse_parent(folder, names)
+    _refuse_splits(root, folders, new)
+    for folder in folders:
+        if folder in new or _is_nested_split(folder):
+            _refuse_parent(folder, names)
     layouts = {tuple(inner.name for inner in _folders(folder)) for folder in new}
     if len(new) > 1 and len(layouts) == 1 and len(inner := layouts.pop()) > 1:
         message = "each folder of %s holds %s; if those are the classes, name a folder further down"
@@ -56,7 +57,7 @@ def _refuse_strays(root: Path) -> None:
             )
 
 
-def _refuse_splits(root: Path, folders: list[Path]) -> None:
+def _refuse_splits(root: Path, folders: list[Path], new: list[Path]) -> None:
     """Splits differ only in a split's word, or hold folders: one flat "train" is the vehicle."""
     named = [folder for folder in folders if _SPLIT.search(folder.name)]
     patterns = Counter(_SPLIT.sub("*", folder.name) for folder in named)
@@ -65,7 +66,7 @@ def _refuse_splits(root: Path, folders: list[Path]) -> None:
         for folder in named
         if patterns[_SPLIT.sub("*", folder.name)] > 1 or _is_nested_split(folder)
     ]
-    if splits:
+    if set(splits) & set(new):
         raise InputError(
             f"{root} holds splits ({', '.join(split.name for split in splits)}), not classes; "
             f"name one of them, such as {splits[0]}, {_WAY_OUT}"

@@ -12,7 +12,7 @@ VIDEO_SUFFIXES = frozenset(
 )
 _SYSTEM_FOLDERS = frozenset(
     {"__macosx", "lost+found", "system volume information", "@eadir"}
-    | {"$recycle.bin", "recycler", "#recycle", "@recycle"}
+    | {"$recycle.bin", "#recycle", "@recycle"}
 )
 
 
