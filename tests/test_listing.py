@@ -44,6 +44,7 @@ def test_class_folders_are_read_without_their_clutter(root):
         "file_name,label\ncat/1.jpg,cat\ndog/deep/2.PNG,dog\n",
         "\ufeffLabel;File Name\r\ncat;cat\\1.jpg\r\n;\r\ndog;dog\\deep\\2.PNG",
         "Pets, March\n\npath\tlabel\tnote\ncat/1.jpg\t cat \t\ndog/deep/2.PNG\tdog\tblurred\n",
+        "path,file_name,label,Label %,#\ncat/1.jpg,1.jpg,cat,9,1\nC:\\old,dog/deep/2.PNG,dog,9,2\n",
         'sep=;\r"Filename";"LABEL"\r"cat/1.jpg";"cat"\r\r.\\dog/deep/2.PNG;dog;;\r',
     ],
 )
@@ -87,7 +88,8 @@ def test_a_folder_of_sites_is_not_taken_for_new_classes(root):
         ("train", "val"),
         ("train", "dev", "extra"),
         ("seg_train/cat", "seg_test/cat"),
-        ("train_images", "val_images"),
+        ("train", "validation_images"),
+        ("TrainImages", "TestImages"),
         ("images/train/cat", "images/val/cat"),
         ("train2017", "val2017"),
         ("Training Set", "test_set"),
@@ -112,7 +114,7 @@ def test_nor_are_they_where_the_model_knows_trains(tmp_path, names):
 
 
 def test_classes_may_have_a_splits_word_in_their_names(tmp_path):
-    names = ["invalid", "test tube", "train_station", "valid"]
+    names = ["dev_board", "eval_board", "invalid", "test tube", "train_station", "valid"]
     touch(tmp_path, *(f"{name}/monday/1.jpg" for name in names))
     assert [entry.label for entry in read_listing(tmp_path, ["valid"])] == names
 
@@ -125,7 +127,8 @@ def test_folders_that_all_hold_the_same_ones_are_pointed_out(tmp_path, caplog):
 
 def test_class_numbers_are_not_taken_for_new_classes(root):
     with pytest.raises(InputError, match="line 2: the labels are all numbers"):
-        labels(root, ["0", "1"], known=["cat", "dog"])
+        labels(root, ["0.000", "1"], known=["cat", "dog"])
+    assert labels(root, ["50", "70"], known=["stop", "yield"]) == ["50", "70"]
 
 
 def test_a_group_that_is_marked_as_missing_is_none(root):
@@ -183,6 +186,8 @@ def test_links_are_followed_but_not_round_a_loop_or_into_the_other_classes(root,
     (root / "fox").symlink_to(touch(tmp_path / "elsewhere", "3.jpg"))
     (root / "fox/4.jpg").symlink_to(root / "cat/1.jpg")
     (root / "fox/again").symlink_to(root / "fox")
+    for stray in ("NOTES.md", "cat/notes.txt"):
+        (root / stray).symlink_to("nowhere")
     (root / "cat/up").symlink_to("..")
     (tmp_path / "link").symlink_to(root)
     found = [(entry.path.name, entry.label) for entry in read_listing(tmp_path / "link")]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgecdl.listing.classes import WHOLE, Classes, new_classes
+from edgecdl.listing.classes import Classes, are_places, new_classes
 from edgecdl.listing.folders import read_folders
 from edgecdl.listing.tables import read_table
 from edgecdl_runtime.errors import InputError
@@ -38,8 +38,7 @@ def read_listing(path: Path, known: Sequence[str] = ()) -> list[Entry]:
             '"CSV UTF-8"'
         )
     rows = read_table(path, known)
-    numbered = all(WHOLE.fullmatch(row.label) for row in rows)
-    if numbered and known and not any(map(WHOLE.fullmatch, known)):
+    if are_places((row.label for row in rows), known):
         raise InputError(
             f"{rows[0].where}: the labels are all numbers, but the model's classes have names, "
             f"such as {known[0]!r}; put each class's name in place of its number"

@@ -46,5 +46,12 @@ def spelling(name: str) -> str:
     return _SPACING.sub(" ", plain)
 
 
+def are_places(labels: Iterable[str], known: Sequence[str]) -> bool:
+    """Whether the labels seem to count the known classes, from 0 or 1, rather than name them."""
+    places = set(map(str, range(len(known) + 1)))
+    named = bool(known) and not any(map(_NUMBER.fullmatch, known))
+    return named and places.issuperset(map(spelling, labels))
+
+
 def new_classes(labels: Iterable[str], known: Sequence[str]) -> list[str]:
     return sorted(set(labels) - set(known))

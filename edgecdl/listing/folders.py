@@ -2,18 +2,19 @@
 
 import logging
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from edgecdl.listing.classes import spelling
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.images import SUFFIXES
-from edgecdl_runtime.sources import VIDEO_SUFFIXES, is_video, visible, walk
+from edgecdl_runtime.sources import VIDEO_SUFFIXES, is_lost_folder, is_video, visible, walk
 
 _log = logging.getLogger(__name__)
 _SPLIT = re.compile(
-    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)[ _-]?(\d+|set|data)?(?![a-z])",
+    r"(?<![a-z])(train(ing|val)?|val(id(ation)?)?|test(ing)?|dev|eval)"
+    r"[ _-]?(\d+|set|data|images|imgs)?(?![a-z])",
     re.IGNORECASE,
 )
 _WAY_OUT = "or, if those are classes, list their images in a CSV file"
@@ -48,7 +49,7 @@ def _images(folder: Path) -> list[Path]:
 
 def _refuse_strays(root: Path) -> None:
     for path in visible(root):
-        if not path.exists():
+        if is_lost_folder(path):
             raise InputError(f"{path} is a link that leads nowhere; mount its disk, or remove it")
         if path.suffix.lower() in SUFFIXES and path.is_file():
             raise InputError(
@@ -59,13 +60,12 @@ def _refuse_strays(root: Path) -> None:
 
 def _refuse_splits(root: Path, folders: list[Path], new: list[Path]) -> None:
     """Splits differ only in a split's word, or hold folders: one flat "train" is the vehicle."""
-    named = [folder for folder in folders if _SPLIT.search(folder.name)]
-    patterns = Counter(_SPLIT.sub("*", folder.name) for folder in named)
-    splits = [
-        folder
-        for folder in named
-        if patterns[_SPLIT.sub("*", folder.name)] > 1 or _is_nested_split(folder)
-    ]
+    named = {folder: found for folder in folders if (found := _SPLIT.search(folder.name))}
+    words = defaultdict(set)
+    for folder, found in named.items():
+        words[_SPLIT.sub("*", folder.name)].add(found[1].lower())
+    paired = {rest for rest, own in words.items() if len(own) > 1 and own != {"dev", "eval"}}
+    splits = [f for f in named if _SPLIT.sub("*", f.name) in paired or _is_nested_split(f)]
     if set(splits) & set(new):
         raise InputError(
             f"{root} holds splits ({', '.join(split.name for split in splits)}), not classes; "

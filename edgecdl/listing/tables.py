@@ -40,7 +40,6 @@ def read_table(path: Path, known: Collection[str]) -> list[Row]:
     for column in (*_PATH_COLUMNS, "label", "group"):
         if columns.count(column) > 1:
             raise InputError(f"{path}, line {start}: two columns are called {column}; rename one")
-    path_column = next(column for column in _PATH_COLUMNS if column in columns)
     rows = []
     for where, cells in _cells(path, lines, start, delimiter):
         if any(cells[len(columns) :]):
@@ -49,10 +48,9 @@ def read_table(path: Path, known: Collection[str]) -> list[Row]:
                 f"{delimiter!r}"
             )
         values = dict(zip(columns, cells, strict=False))
-        name, label, group = (values.get(key, "") for key in (path_column, "label", "group"))
-        if not name:
-            raise InputError(f"{where}: the path is empty; fill it in or remove the row")
-        file, group = _find(path.parent, name, where), "" if group in _MISSING else spelling(group)
+        names = [values[column] for column in _PATH_COLUMNS if values.get(column)]
+        label, group = values.get("label", ""), values.get("group", "")
+        file, group = _find(path.parent, names, where), "" if group in _MISSING else spelling(group)
         rows.append(Row(where, file, label if label in known else _label(label, where), group))
     if not rows:
         raise InputError(f"{path} lists no images; add a row for each under the header")
@@ -63,7 +61,10 @@ def read_table(path: Path, known: Collection[str]) -> list[Row]:
 
 def _label(label: str, where: str) -> str:
     if label in _MISSING or _ERROR.fullmatch(label):
-        raise InputError(f"{where}: the label is {label or 'empty'}; fill it in or remove the row")
+        way_out = ", or use class folders if that is a class" if label else ""
+        raise InputError(
+            f"{where}: the label is {label or 'empty'}; fill it in or remove the row{way_out}"
+        )
     if not _EXPONENT.fullmatch(label):
         return label
     # NumPy writes 7 as 7.00e+00. Excel shortens barcodes that way, until several are one.
@@ -72,16 +73,18 @@ def _label(label: str, where: str) -> str:
             f"{where}: the label {label} is a number that may have lost digits; format the "
             "column as text, and enter it again"
         )
-    return f"{number:f}"
+    return f"{number.normalize():f}"
 
 
-def _find(folder: Path, name: str, where: str) -> Path:
+def _find(folder: Path, names: list[str], where: str) -> Path:
     """macOS takes both forms of an accent for one, so a list and its files may differ there."""
-    name = name.replace("\\", "/")
-    for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
-        if os.path.isfile(folder / form):  # noqa: PTH113 - it takes a name of any length
-            return folder / form
-    raise InputError(f"{where}: there is no file {name}; paths start at {folder.absolute()}")
+    if not names:
+        raise InputError(f"{where}: the path is empty; fill it in or remove the row")
+    for name in (name.replace("\\", "/") for name in names):
+        for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+            if os.path.isfile(folder / form):  # noqa: PTH113 - it takes a name of any length
+                return folder / form
+    raise InputError(f"{where}: there is no file {names[0]}; paths start at {folder.absolute()}")
 
 
 def _cells(
@@ -102,12 +105,14 @@ def _cells(
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """Return the header's line number, its delimiter and its column names, as bare letters."""
+    """Return the header's line number, its delimiter and its column names, in one spelling."""
     for number, line in enumerate(lines, 1):
         start = [line[: csv.field_size_limit()]]
         for delimiter in ",;\t":
             (cells,) = csv.reader(start, delimiter=delimiter, skipinitialspace=True)
-            columns = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+            columns = [re.sub(r"[\s_.-]", "", cell.lower()) for cell in cells]
             if "label" in columns and set(_PATH_COLUMNS) & set(columns):
-                return number, delimiter, ",".join(columns).rstrip(",").split(",")
+                while not columns[-1]:  # or half of a label with a comma would pass for a cell
+                    columns.pop()
+                return number, delimiter, columns
     raise InputError(f"{path} has no header row with the columns file_name (or path) and label")

@@ -62,8 +62,9 @@ def prepare(picture: Picture, size: int, color: Color = "rgb", region: Region = 
             f"got a {type(picture).__name__}; expected a path, encoded bytes, a PIL image "
             "or a NumPy array"
         )
-    if isinstance(picture, TiffImageFile) and picture.tile and not picture.tell():
-        picture = picture.filename or picture  # still unread; see `_opened`
+    if isinstance(picture, TiffImageFile) and picture.tile and picture.fp and not picture.tell():
+        picture.fp.seek(0)  # it is still unread; see `_opened`
+        picture = picture.fp.read()
     if isinstance(picture, Image.Image):
         with _reading():
             return _resize(_upright(picture), size, region)

@@ -33,6 +33,11 @@ def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
+def is_lost_folder(entry: Path) -> bool:
+    """Whether it is a link that leads nowhere, as to an unplugged disk, and not to a stray file."""
+    return not entry.suffix[1:].isalpha() and not entry.exists()
+
+
 def visible(folder: Path) -> list[Path]:
     """Return the folder's entries, less those that systems and archivers hide there."""
     return sorted(
@@ -47,7 +52,7 @@ def walk(
 ) -> Iterator[Path]:
     """Yield the files under `folder`, following symbolic links but not round a loop.
 
-    A link that leads nowhere may stand for an unplugged disk, so it is yielded, to be reported.
+    A lost folder is yielded too, so that it is reported as unreadable.
     """
     real = folder.resolve()
     if real in parents:
@@ -55,5 +60,5 @@ def walk(
     for entry in visible(folder):
         if entry.is_dir():
             yield from walk(entry, suffixes, parents | {real})
-        elif entry.suffix.lower() in suffixes or not entry.exists():
+        elif entry.suffix.lower() in suffixes or is_lost_folder(entry):
             yield entry
