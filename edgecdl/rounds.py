@@ -59,9 +59,11 @@ def adapt(
     stream = stream[one_of_each(stream)]  # copies would outvote an image's true neighbours
     if reasons := gate.judge_size(len(stream), config.gate):
         return Outcome(0, 0, {}, reasons)
-    before = evidence.Before.of(state, stream, mix)
+    needed = config.gate.enabled or mix is not None  # it costs a pass over the stream
+    before = evidence.Before.of(state, stream, mix) if needed else None
     split = split_stream(stream, state.trained_on(stream), config.memory)
-    train, weights = stream[split.train], before.weights[split.train]
+    train = stream[split.train]
+    weights = before.weights[split.train] if before else torch.ones(len(train))
     state.domains[name] = replace(state.domain(name), held_back=stream[split.held])
 
     evidence.note_best(state, config.gate.enabled)
@@ -73,7 +75,7 @@ def adapt(
     embeddings = embed_all(model, stream).cpu()
     after = Labelled(stream, logits_from(model, embeddings).argmax(1))
     guards, reasons = evidence.on_guard(state), []
-    if config.gate.enabled:
+    if before and config.gate.enabled:
         found = evidence.on_stream(state, name, after, before, witness, config.gate)
         reasons = gate.judge_guard(guards, config.gate.adapt_risk)
         reasons += gate.judge_stream(found, config.gate)

@@ -29,7 +29,7 @@ from edgecdl_runtime.files import read_file
 from edgecdl_runtime.images import Picture
 from edgecdl_runtime.loading import BackendName
 from edgecdl_runtime.shots import Shot, shots_of
-from edgecdl_runtime.sources import VIDEO_SUFFIXES, find_images, is_video, walk
+from edgecdl_runtime.sources import VIDEO_SUFFIXES, find_images, is_video
 
 _log = logging.getLogger(__name__)
 
@@ -69,9 +69,11 @@ def _classified(classifier: Classifier, shots: Iterable[Shot]) -> Iterator[Resul
 
 def _files(path: Path) -> list[Path]:
     """A card's videos would bury its photos under a line for each frame, so they must be named."""
-    if path.is_dir() and (videos := list(filter(is_video, walk(path, VIDEO_SUFFIXES)))):
+    files = find_images(path, VIDEO_SUFFIXES)
+    if path.is_dir() and (videos := list(filter(is_video, files))):
         _log.warning("videos passed over: %d; name them, as in %s", len(videos), videos[0])
-    return find_images(path)
+        return [file for file in files if not is_video(file)] or find_images(path)  # which refuses
+    return files
 
 
 @click.command()

@@ -1,6 +1,7 @@
 """Each device, as it last described itself."""
 
 from dataclasses import dataclass, field
+from functools import cache
 
 from edgecdl.project import Project
 
@@ -21,7 +22,7 @@ class Row:
 
 
 def roster(project: Project) -> list[Row]:
-    contacts = project.inbox.contacts()
+    contacts, version_of = project.inbox.contacts(), cache(project.releases.version_of)
     rows = []
     for name, member in project.registry.members().items():
         if (contact := contacts.get(name)) is None:
@@ -37,7 +38,7 @@ def roster(project: Project) -> list[Row]:
                 member.revoked,
                 last_contact=contact.time,
                 release=told.release,
-                version=project.releases.version_of(told.release),
+                version=version_of(told.release),
                 backend=_printable(told.backend) if told.backend else None,
                 drift=None if contact.drift is None else round(contact.drift, 3),
                 drifted=(contact.drift or 0) > 1,

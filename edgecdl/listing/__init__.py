@@ -28,10 +28,11 @@ def read_listing(path: Path, known: Sequence[str] = ()) -> list[Entry]:
     find_images(path)  # refuses a path that is missing or holds none
     classes = Classes(known)
     if path.is_dir():
-        return [
-            Entry(file, classes.match(folder.name, str(path)))
-            for folder, file in read_folders(path, known)
-        ]
+        entries = []
+        for folder, files in read_folders(path, known):
+            label = classes.match(folder.name, str(path))
+            entries += [Entry(file, label) for file in files]
+        return entries
     if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
         raise InputError(
             f"{path} is neither a folder of class folders nor a .csv file; save a spreadsheet as "

@@ -20,29 +20,29 @@ _SPLIT = re.compile(
 _WAY_OUT = "or, if those are classes, list their images in a CSV file"
 
 
-def read_folders(root: Path, known: Sequence[str]) -> Iterator[tuple[Path, Path]]:
-    """Yield a class folder and an image, for each image at any depth of one."""
+def read_folders(root: Path, known: Sequence[str]) -> Iterator[tuple[Path, list[Path]]]:
+    """Yield each class folder that has images, at any depth, with those images."""
     _refuse_strays(root)
     folders, names = _folders(root), set(map(spelling, known))
     new = [folder for folder in folders if spelling(folder.name) not in names]
     _refuse_splits(root, folders, new)
-    for folder in folders:
-        if folder in new or _is_nested_split(folder):
-            _refuse_parent(folder, names)
-    layouts = {tuple(inner.name for inner in _folders(folder)) for folder in new}
+    doubted = {f: _folders(f) for f in folders if f in new or _is_nested_split(f)}
+    for folder, children in doubted.items():
+        _refuse_parent(folder, children, names)
+    layouts = {tuple(child.name for child in doubted[folder]) for folder in new}
     if len(new) > 1 and len(layouts) == 1 and len(inner := layouts.pop()) > 1:
         message = "each folder of %s holds %s; if those are the classes, name a folder further down"
         _log.warning(message, root, ", ".join(inner[:5]))
     for folder in folders:
-        yield from ((folder, file) for file in _images(folder))
+        if images := _images(folder):
+            yield folder, images
 
 
 def _images(folder: Path) -> list[Path]:
     files = list(walk(folder, SUFFIXES | VIDEO_SUFFIXES, frozenset({folder.parent.resolve()})))
     if videos := sum(map(is_video, files)):
         _log.warning("videos passed over in %s: %d; only images can have labels", folder, videos)
-    others = [path for path in visible(folder) if path.is_file() and path.suffix != ".db"]
-    if others and not files:
+    if not files and (others := [p for p in visible(folder) if p.is_file() and p.suffix != ".db"]):
         _log.warning("skipped %s: it has no images, only files like %s", folder, others[0].name)
     return [file for file in files if not is_video(file)]
 
@@ -73,9 +73,9 @@ def _refuse_splits(root: Path, folders: list[Path], new: list[Path]) -> None:
         )
 
 
-def _refuse_parent(folder: Path, known: set[str]) -> None:
+def _refuse_parent(folder: Path, children: list[Path], known: set[str]) -> None:
     """Refuse a folder that is no class, but holds splits or known classes."""
-    for inner in _folders(folder):
+    for inner in children:
         if _is_nested_split(inner):
             raise InputError(f"{folder} holds splits, so it is no class; name one, such as {inner}")
         if spelling(inner.name) in known:

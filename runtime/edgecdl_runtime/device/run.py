@@ -129,7 +129,7 @@ class Device:
         offer = sync.find_offer(exchange, self.enrolment)
         if offer and self._updates.needs(offer):
             data, origin = sync.download(exchange, offer), bundle_path(offer.release)
-        elif release := self._updates.damaged():  # after a rollback, it is not the one on offer
+        elif release := self._updates.damaged(offer):  # as after a rollback
             data, origin = sync.download_again(exchange, release), bundle_path(release)
         else:
             return None

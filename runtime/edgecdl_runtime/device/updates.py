@@ -59,13 +59,15 @@ class Updates:
             return sha256(self._path(installed).read_bytes()) != offer.sha256
         return offer.release > (self.rejected() or installed)
 
-    def damaged(self) -> int | None:
-        """Return the installed release, if its bundle can no longer be read."""
-        for release in self.releases()[:1]:
-            try:
-                self.read(release)
-            except FormatError:
-                return release
+    def damaged(self, offer: Offer | None) -> int | None:
+        """Return the installed release, if it cannot be read. `needs` checks the one on offer."""
+        installed = max(self.releases(), default=None)
+        if installed is None or (offer and offer.release == installed):
+            return None
+        try:
+            self.read(installed)
+        except FormatError:
+            return installed
         return None
 
     def read(self, release: int) -> Bundle:
