@@ -2,34 +2,67 @@
 
 The loss is the mean entropy, less the entropy of the mean prediction, plus β times the
 cross-entropy against pseudo-labels. Those come from class centroids, found again in each epoch.
+
+`shot+` adds what the default method has and SHOT lacks: its strong views, its batches that are
+half replayed, and its cross-entropy on that half.
 """
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from edgecdl.methods.jobs import AdaptJob
-from edgecdl.methods.training import Trainer, batches, steps_per_epoch
+from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
 from tools.baselines.tent import entropy
 
 _BETA = 0.3
 
 
 def adapt(job: AdaptJob) -> None:
+    trainer = Trainer(job.model, job.config.training)
+
+    def forward(batch: Tensor) -> tuple[Tensor, float]:
+        return job.model.head(trainer.embed(trainer.view(job.images[batch]))), 0.0
+
+    _train(job, trainer, job.config.adapt.batch_size, forward)
+
+
+def adapt_with_replay(job: AdaptJob) -> None:
+    trainer, styles = Trainer(job.model, job.config.training), job.config.ldaucid_plus
+    size = max(2, job.config.adapt.batch_size // 2)
+    replay_order = replay_batches(job.trusted, size)
+
+    def forward(batch: Tensor) -> tuple[Tensor, Tensor | float]:
+        views = trainer.strong_view(job.images[batch], styles.styles)
+        if not len(replay := job.replay[next(replay_order)]):
+            return job.model.head(trainer.embed_sparsely(views)), 0.0
+        views = torch.cat([views, trainer.strong_view(replay.images, styles.replay_styles)])
+        own, replayed = job.model.head(trainer.embed_sparsely(views)).tensor_split([len(batch)])
+        return own, cross_entropy(replayed, replay.labels.to(own.device), label_smoothing=SMOOTHING)
+
+    _train(job, trainer, size, forward)
+
+
+def _train(
+    job: AdaptJob,
+    trainer: Trainer,
+    size: int,
+    forward: Callable[[Tensor], tuple[Tensor, Tensor | float]],
+) -> None:
+    """`forward` gives a batch's logits, and any loss that is to be added to SHOT's."""
     model, config = job.model, job.config.adapt
-    trainer = Trainer(model, job.config.training)
-    order = batches(len(job.images), config.batch_size)
-    epoch = steps_per_epoch(len(job.images), config.batch_size)
+    order, epoch = batches(len(job.images), size), steps_per_epoch(len(job.images), size)
     labels = torch.empty(len(job.images), dtype=torch.long, device=model.device)
 
     def loss_at(step: int) -> Tensor:
         if step % epoch == 0:
             embeddings = trainer.embed_all(job.images)
             labels.copy_(nearest_centroid(embeddings, model.head(embeddings).detach().softmax(1)))
-        batch = next(order)
-        logits = model.head(trainer.embed(trainer.view(job.images[batch])))
+        logits, added = forward(batch := next(order))
         diversity = torch.special.entr(logits.softmax(1).mean(0) + 1e-6).sum()
-        return entropy(logits) - diversity + _BETA * cross_entropy(logits, labels[batch])
+        return entropy(logits) - diversity + _BETA * cross_entropy(logits, labels[batch]) + added
 
     trainer.minimise("shot", loss_at, [trainer.backbone_group(config.rate)], config.epochs * epoch)
 
