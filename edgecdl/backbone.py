@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from edgecdl_runtime.errors import InputError, first_line
-from edgecdl_runtime.records import Record
+from edgecdl_runtime.system.records import Record
 
 Weights = dict[str, Tensor]
 

@@ -10,7 +10,7 @@ from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images
 from edgecdl.objects import Objects
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.records import Key, Series, Stored
+from edgecdl_runtime.system.records import Key, Series, Stored
 
 KEPT = 20
 

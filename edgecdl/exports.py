@@ -13,12 +13,12 @@ from edgecdl.state import State
 from edgecdl_export import Built, Check, Evidence, Parity, Source, build
 from edgecdl_runtime.backends.choice import choose
 from edgecdl_runtime.backends.engines import Engines
+from edgecdl_runtime.backends.loading import user_cache
 from edgecdl_runtime.backends.tensorrt import TensorRT, describe_machine
 from edgecdl_runtime.errors import BackendError, InputError
-from edgecdl_runtime.files import write_atomically
 from edgecdl_runtime.formats import bundle
 from edgecdl_runtime.formats.card import ENGINE_SUFFIX, Precision, Target, card_beside
-from edgecdl_runtime.loading import user_cache
+from edgecdl_runtime.system.files import write_atomically
 
 _SUFFIXES = (bundle.SUFFIX, ".onnx", ENGINE_SUFFIX)
 _CALIBRATION_IMAGES = 96  # or one of each domain, if there are more
@@ -64,9 +64,9 @@ def choose_target(path: Path, precision: Precision, target: Target | None) -> Ta
 def build_version(
     state: State, version: int, precision: Precision, target: Target, extra: Images | None
 ) -> Built:
-    model, (gmm, scatter) = state.model, state.known()
+    model, (gmm, covariance) = state.model, state.known()
     classes, size = model.head.classes, model.spec.image_size
-    source = Source(model, version, classes, size, gmm, scatter, state.unknown_above)
+    source = Source(model, version, classes, size, gmm, covariance, state.unknown_above)
     return build(source, gather_evidence(state, precision, extra), precision, target)
 
 

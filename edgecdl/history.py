@@ -3,8 +3,10 @@
 from datetime import datetime, timezone
 from typing import Any, Literal
 
+from pydantic import Field
+
 from edgecdl_runtime.errors import EdgecdlError
-from edgecdl_runtime.records import Key, Record, Stored
+from edgecdl_runtime.system.records import Key, Record, Stored
 
 Kind = Literal["learn", "adapt", "verify"]  # the last only adds guard images
 Accuracy = dict[str, float | None]  # by domain; None where it has no guard images
@@ -33,12 +35,12 @@ class Contents(Record):
     backbone: Key
     head: Key
     gmm: Key
-    scatter: Key
+    covariance: Key = Field(alias="scatter")
     domains: dict[str, Key]
     experts: dict[str, Key]
 
     def objects(self) -> set[str]:
-        parts = {self.backbone, self.head, self.gmm, self.scatter}
+        parts = {self.backbone, self.head, self.gmm, self.covariance}
         return {*parts, *self.domains.values(), *self.experts.values()}
 
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from edgecdl.history import now
-from edgecdl_runtime.database import transaction
 from edgecdl_runtime.errors import StorageError
-from edgecdl_runtime.files import sha256
 from edgecdl_runtime.formats.pack import Condition, Pack, pack_name
-from edgecdl_runtime.statistics import Statistics
+from edgecdl_runtime.statistics.summary import Statistics
+from edgecdl_runtime.system.database import transaction
+from edgecdl_runtime.system.files import sha256
 
 _RECEIPTS = 64  # names in each, which is more than can wait on a device
 _TABLES = """

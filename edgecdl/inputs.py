@@ -15,13 +15,13 @@ from edgecdl.data.sets import Images, Labelled, fingerprint
 from edgecdl.listing import Entry, new_classes, read_listing
 from edgecdl.registry import Registry
 from edgecdl_runtime.errors import ImageError, InputError
-from edgecdl_runtime.files import read_file
 from edgecdl_runtime.formats import pack
-from edgecdl_runtime.images import SUFFIXES, prepare
-from edgecdl_runtime.sources import VIDEO_SUFFIXES, find_images, is_video
-from edgecdl_runtime.statistics import Statistics
-from edgecdl_runtime.thumbnails import Gallery, thumbnail
-from edgecdl_runtime.video import video_frames
+from edgecdl_runtime.frames.folders import VIDEO_SUFFIXES, find_images, is_video
+from edgecdl_runtime.frames.images import SUFFIXES, prepare
+from edgecdl_runtime.frames.thumbnails import Gallery, thumbnail
+from edgecdl_runtime.frames.video import video_frames
+from edgecdl_runtime.statistics.summary import Statistics
+from edgecdl_runtime.system.files import read_file
 
 _log = logging.getLogger(__name__)
 _ALSO = VIDEO_SUFFIXES | {pack.SUFFIX}

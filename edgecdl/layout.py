@@ -9,8 +9,8 @@ from edgecdl.registry import Registry
 from edgecdl.versions import Versions
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.exchange import absolute
-from edgecdl_runtime.files import write_atomically
-from edgecdl_runtime.urls import is_url
+from edgecdl_runtime.system.files import write_atomically
+from edgecdl_runtime.system.urls import is_url
 
 CONFIG_FILE = "edgecdl.toml"
 STORE = "store"

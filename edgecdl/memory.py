@@ -11,8 +11,8 @@ from edgecdl.data.sets import Labelled
 from edgecdl.inference import embed_all, logits_from
 from edgecdl.methods.consolidation import select_replay, update_gmm
 from edgecdl.state import Domain, State
-from edgecdl_runtime.drift import Scatter
-from edgecdl_runtime.gmm import Floats
+from edgecdl_runtime.statistics.drift import ResidualCovariance
+from edgecdl_runtime.statistics.gmm import Floats
 
 
 def take_labels(state: State, data: Labelled) -> None:
@@ -80,4 +80,6 @@ def _fit_to_held_out(state: State, domains: list[Domain], trained: Sequence[Tens
         found: Floats = embeddings.numpy() - gmm.means[predicted.numpy()]
         return found
 
-    state.scatter = Scatter.fit(list(map(residuals, trained)), list(map(residuals, unseen)))
+    state.covariance = ResidualCovariance.fit(
+        list(map(residuals, trained)), list(map(residuals, unseen))
+    )

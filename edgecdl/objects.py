@@ -7,7 +7,7 @@ import safetensors.torch
 from torch import Tensor
 
 from edgecdl_runtime.errors import FormatError
-from edgecdl_runtime.files import remove_partial_files, sha256, write_atomically
+from edgecdl_runtime.system.files import remove_partial_files, sha256, write_atomically
 
 
 class Objects:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from edgecdl.config import Cycle
-from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.statistics import Statistics
+from edgecdl_runtime.statistics.gmm import Gmm
+from edgecdl_runtime.statistics.summary import Statistics
 
 _FLOOD = 50  # frames, from which a camera can be judged
 _FEWEST_CHANGES = 2  # one visitor comes, and goes

@@ -25,9 +25,9 @@ from edgecdl.state import State
 from edgecdl.versions import Versions
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.exchange import Exchange
-from edgecdl_runtime.files import PathLike, check_output, sole_writer, write_atomically
 from edgecdl_runtime.formats import bundle
 from edgecdl_runtime.formats.card import Precision, Target
+from edgecdl_runtime.system.files import PathLike, check_output, sole_writer, write_atomically
 
 _FIELD = "field"  # the domain of a device that is enrolled without one
 

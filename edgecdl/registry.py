@@ -6,11 +6,11 @@ from pathlib import Path
 from nacl.signing import SigningKey
 
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import OWNER_ONLY, check_output, write_atomically
 from edgecdl_runtime.formats.archive import public_key
 from edgecdl_runtime.formats.enrolment import DEVICE_NAME, Enrolment
 from edgecdl_runtime.formats.pack import Pack
-from edgecdl_runtime.records import Key, Stored
+from edgecdl_runtime.system.files import OWNER_ONLY, check_output, write_atomically
+from edgecdl_runtime.system.records import Key, Stored
 
 _KEY_FILE = "key.json"
 

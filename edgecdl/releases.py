@@ -6,12 +6,12 @@ from pathlib import Path
 from nacl.signing import SigningKey
 
 from edgecdl_export import Built
-from edgecdl_runtime.files import numbers_in, remove_partial_files, write_atomically
 from edgecdl_runtime.formats.bundle import SUFFIX, Bundle, BundleManifest
 from edgecdl_runtime.formats.card import Precision, Target
 from edgecdl_runtime.formats.notices import Index
-from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.records import Array, Series, Stored
+from edgecdl_runtime.statistics.gmm import Gmm
+from edgecdl_runtime.system.files import numbers_in, remove_partial_files, write_atomically
+from edgecdl_runtime.system.records import Array, Series, Stored
 
 
 class Release(Stored):

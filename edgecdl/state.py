@@ -9,8 +9,8 @@ from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.methods.jobs import Expert
 from edgecdl.model import Model
-from edgecdl_runtime.drift import Scatter
-from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics.drift import ResidualCovariance
+from edgecdl_runtime.statistics.gmm import Gmm
 
 
 def _no_numbers() -> Tensor:
@@ -43,14 +43,14 @@ class State:
     domains: dict[str, Domain] = field(default_factory=dict)
     experts: dict[str, Expert] = field(default_factory=dict)
     gmm: Gmm | None = None
-    scatter: Scatter | None = None
+    covariance: ResidualCovariance | None = None
     unknown_above: float = 0.0  # the novelty past which an image is called unknown
 
-    def known(self) -> tuple[Gmm, Scatter]:
+    def known(self) -> tuple[Gmm, ResidualCovariance]:
         """Return how the known images' embeddings lie. Every version has this."""
         assert self.gmm is not None
-        assert self.scatter is not None
-        return self.gmm, self.scatter
+        assert self.covariance is not None
+        return self.gmm, self.covariance
 
     def domain(self, name: str) -> Domain:
         return self.domains.get(name) or Domain.empty(self.model.spec.image_size)

@@ -18,11 +18,11 @@ from edgecdl.methods.jobs import Expert
 from edgecdl.model import Head, Model
 from edgecdl.objects import Objects
 from edgecdl.state import Domain, State
-from edgecdl_runtime.drift import Scatter
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import remove_partial_files, write_atomically
-from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.records import Key, Series, Stored
+from edgecdl_runtime.statistics.drift import ResidualCovariance
+from edgecdl_runtime.statistics.gmm import Gmm
+from edgecdl_runtime.system.files import remove_partial_files, write_atomically
+from edgecdl_runtime.system.records import Key, Series, Stored
 
 _VECTOR = "task_vector."
 
@@ -121,13 +121,15 @@ class Versions:
             domains={name: _to_domain(tensors(key)) for name, key in contents.domains.items()},
             experts={name: _to_expert(tensors(key)) for name, key in contents.experts.items()},
             gmm=Gmm.from_json(self._objects.get(contents.gmm), contents.gmm),
-            scatter=Scatter.from_json(self._objects.get(contents.scatter), contents.scatter),
+            covariance=ResidualCovariance.from_json(
+                self._objects.get(contents.covariance), contents.covariance
+            ),
             unknown_above=contents.unknown_above,
         )
 
     def commit(self, state: State, made: Round, accuracy: Accuracy) -> Version:
         """Store `state` as the next version and make it current. Hold the project's lock."""
-        put, (gmm, scatter) = self._objects.put_tensors, state.known()
+        put, (gmm, covariance) = self._objects.put_tensors, state.known()
         contents = Contents(
             classes=state.model.head.classes,
             blocks=state.model.head.blocks,
@@ -135,7 +137,7 @@ class Versions:
             backbone=put(state.model.backbone.state_dict()),
             head=put(state.model.head.state_dict()),
             gmm=self._objects.put(gmm.to_json()),
-            scatter=self._objects.put(scatter.to_json()),
+            covariance=self._objects.put(covariance.to_json()),
             domains={name: put(_from_domain(domain)) for name, domain in state.domains.items()},
             experts={name: put(_from_expert(expert)) for name, expert in state.experts.items()},
         )

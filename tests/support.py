@@ -23,8 +23,8 @@ from edgecdl import Project
 from edgecdl.cli import main
 from edgecdl.data.sets import Images, Labelled
 from edgecdl_runtime import Device
-from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.statistics import Statistics
+from edgecdl_runtime.statistics.gmm import Gmm
+from edgecdl_runtime.statistics.summary import Statistics
 
 SIZE = 32
 CLASSES = ("checks", "columns", "rows")

@@ -14,7 +14,7 @@ from edgecdl_runtime.device.buffer import MAX_WAITING_PACKS, Buffer
 from edgecdl_runtime.device.selection import OVERHEAD, ROLES, Claim, Sample, Selection
 from edgecdl_runtime.device.settings import MIB, Settings
 from edgecdl_runtime.formats.pack import Condition, pack_name
-from edgecdl_runtime.thumbnails import CELLS, TOLERANCE, Gallery, alike
+from edgecdl_runtime.frames.thumbnails import CELLS, TOLERANCE, Gallery, alike
 from tests.support import statistics_of
 
 CONDITION = Condition(release=1, rejected=None, backend="cpu", problems=[])

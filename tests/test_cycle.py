@@ -15,10 +15,11 @@ from edgecdl.fleet import collect, publish, run_cycle
 from edgecdl.fleet.streams import distinct_images, field_mix
 from edgecdl.inbox import Inbox
 from edgecdl.pooling import shares
-from edgecdl_runtime import Device, files
+from edgecdl_runtime import Device
 from edgecdl_runtime.exchange import Exchange
 from edgecdl_runtime.formats.pack import Pack
-from edgecdl_runtime.images import encode
+from edgecdl_runtime.frames.images import encode
+from edgecdl_runtime.system import files
 from tests.support import CLASSES, SIZE, configure, enrol, feed, frames, program, run, run_json
 
 DUSK = 0.4

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics.gmm import Gmm
 
 
 def test_fit_matches_a_hand_computed_case():

@@ -14,7 +14,7 @@ from PIL import Image
 from edgecdl.inputs import read_entries
 from edgecdl_runtime import ImageError
 from edgecdl_runtime.classifier import attempt
-from edgecdl_runtime.images import prepare
+from edgecdl_runtime.frames.images import prepare
 from edgecdl_runtime.server import make_app
 from tests.support import SIZE, frames, run
 

@@ -9,7 +9,7 @@ from edgecdl.methods.consolidation import select_replay
 from edgecdl.methods.ldaucid import PseudoData, sliced_wasserstein, sum_terms
 from edgecdl.model import Head
 from edgecdl_runtime.errors import NumericalError
-from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics.gmm import Gmm
 
 
 def two_classes(variance):

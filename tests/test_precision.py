@@ -11,8 +11,8 @@ from torch.nn.functional import normalize
 from edgecdl_export import Check, Evidence, Source, build
 from edgecdl_export.graph import to_onnx
 from edgecdl_export.half import compute_in_half
-from edgecdl_runtime.drift import Scatter
-from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics.drift import ResidualCovariance
+from edgecdl_runtime.statistics.gmm import Gmm
 
 SIZE = 4
 IMAGES = np.random.default_rng(0).integers(256, size=(64, SIZE, SIZE, 3), dtype=np.uint8)
@@ -45,8 +45,8 @@ class Network(nn.Module):
 def test_int8_keeps_the_sensitive_layer_in_float(target):
     gmm = Gmm.fit("model", np.eye(48)[:2], np.arange(2), 2)
     evidence = Evidence(IMAGES[:32], {"day": Check(IMAGES[32:], np.full(32, -1))}, {})
-    scatter = Scatter.fit([np.eye(48)], [np.eye(48)])
-    source = Source(Network(outlier=300), 1, ["a", "b"], SIZE, gmm, scatter, 0.5)
+    covariance = ResidualCovariance.fit([np.eye(48)], [np.eye(48)])
+    source = Source(Network(outlier=300), 1, ["a", "b"], SIZE, gmm, covariance, 0.5)
     built = build(source, evidence, "int8", target)
     assert built.int8_layers == (7, 8)
     assert built.parity.mean_embedding_error < 0.1

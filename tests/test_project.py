@@ -9,7 +9,7 @@ import torch
 from edgecdl import Project
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl_runtime.errors import BusyError, FormatError, NumericalError
-from edgecdl_runtime.files import sole_writer
+from edgecdl_runtime.system.files import sole_writer
 from tests.support import configure, new_project, snapshot, write_domain
 
 

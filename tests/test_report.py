@@ -6,7 +6,7 @@ import pytest
 
 from edgecdl import RefusedError
 from edgecdl.report.charts import class_map
-from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics.gmm import Gmm
 from tests.support import configure, run_json, write_domain
 
 HOSTILE = '"><script>alert(1)<script>'

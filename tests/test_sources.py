@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgecdl.inputs import read_unlabelled
-from edgecdl_runtime.urls import shown
-from edgecdl_runtime.video import live_frames, video_frames
+from edgecdl_runtime.frames.video import live_frames, video_frames
+from edgecdl_runtime.system.urls import shown
 from tests.support import (
     CLASSES,
     SIZE,

@@ -10,7 +10,7 @@ from edgecdl import Project
 from edgecdl.fleet import collect, publish
 from edgecdl.labelling import import_labels
 from edgecdl_runtime import Device
-from edgecdl_runtime.records import SCHEMA
+from edgecdl_runtime.system.records import SCHEMA
 from tests.stored.describe import describe
 from tests.support import configure, run_json
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from edgecdl_runtime import EdgecdlError
-from edgecdl_runtime.files import write_atomically
+from edgecdl_runtime.system.files import write_atomically
 
 log = logging.getLogger("tools")
 

@@ -13,8 +13,8 @@ from PIL import Image
 from edgecdl import Project, RefusedError
 from edgecdl.cli.common import PATH
 from edgecdl.listing import Entry
-from edgecdl_runtime.images import Pixels, prepare
-from edgecdl_runtime.sources import find_images
+from edgecdl_runtime.frames.folders import find_images
+from edgecdl_runtime.frames.images import Pixels, prepare
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import Setting, open_setting, setting_options
 from tools.benchmark.suite import write_listing

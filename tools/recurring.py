@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from edgecdl import Project, RefusedError
-from edgecdl_runtime.files import write_atomically
+from edgecdl_runtime.system.files import write_atomically
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import open_setting, setting_options
 from tools.common import Tool, log, markdown_table

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from edgecdl.cli.common import PATH
 from edgecdl_runtime import Classifier
-from edgecdl_runtime.sources import find_images
+from edgecdl_runtime.frames.folders import find_images
 from tools.common import Tool, markdown_table
 
 

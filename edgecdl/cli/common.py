@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from edgecdl_runtime.loading import BackendName
+from edgecdl_runtime.backends.loading import BackendName
 
 if TYPE_CHECKING:
     from edgecdl.project import Project

@@ -19,14 +19,14 @@ from edgecdl.cli.common import (
 )
 from edgecdl.cli.running import run, serve
 from edgecdl_runtime import Device
+from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.device import configuring
 from edgecdl_runtime.device.doctor import examine
 from edgecdl_runtime.device.services import device_units
 from edgecdl_runtime.device.updates import Loaded
 from edgecdl_runtime.errors import EdgecdlError
-from edgecdl_runtime.loading import BackendName
-from edgecdl_runtime.units import write_units
-from edgecdl_runtime.video import is_live
+from edgecdl_runtime.frames.video import is_live
+from edgecdl_runtime.system.units import write_units
 
 _log = logging.getLogger(__name__)
 

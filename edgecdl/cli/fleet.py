@@ -22,7 +22,7 @@ from edgecdl.cli.common import (
     trains,
 )
 from edgecdl_runtime.errors import BusyError, ExchangeError
-from edgecdl_runtime.units import write_units
+from edgecdl_runtime.system.units import write_units
 
 if TYPE_CHECKING:
     from edgecdl.fleet.cycle import Cycled

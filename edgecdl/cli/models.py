@@ -23,13 +23,13 @@ from edgecdl.cli.common import (
 from edgecdl.cli.predictions import Result, print_predictions
 from edgecdl.evaluation import evaluate_export
 from edgecdl_runtime import Classifier, ImageError
+from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.bench import bench as measure
 from edgecdl_runtime.bench import sample_frame
-from edgecdl_runtime.files import read_file
-from edgecdl_runtime.images import Picture
-from edgecdl_runtime.loading import BackendName
-from edgecdl_runtime.shots import Shot, shots_of
-from edgecdl_runtime.sources import VIDEO_SUFFIXES, find_images, is_video
+from edgecdl_runtime.frames.folders import VIDEO_SUFFIXES, find_images, is_video
+from edgecdl_runtime.frames.images import Picture
+from edgecdl_runtime.frames.sources import Frame, frames_of
+from edgecdl_runtime.system.files import read_file
 
 _log = logging.getLogger(__name__)
 
@@ -52,19 +52,19 @@ def predict(
     files = [file for path in inputs for file in _files(path)]
     single = len(files) == 1 and not is_video(files[0])
     classifier = (Classifier if single else Classifier.for_many)(model, backend)
-    results = _classified(classifier, chain.from_iterable(map(shots_of, files)))
+    results = _classified(classifier, chain.from_iterable(map(frames_of, files)))
     print_predictions(results, "csv" if as_csv else "json" if as_json else "text")
 
 
-def _classified(classifier: Classifier, shots: Iterable[Shot]) -> Iterator[Result]:
+def _classified(classifier: Classifier, frames: Iterable[Frame]) -> Iterator[Result]:
     """Only their names wait for the predictions, since frames are large."""
     names: deque[tuple[str, int | None]] = deque()
 
-    def picture_of(shot: Shot) -> Picture | ImageError:
-        names.append((shot.path, shot.frame))
-        return shot.picture
+    def picture_of(frame: Frame) -> Picture | ImageError:
+        names.append((frame.path, frame.number))
+        return frame.picture
 
-    return ((*names.popleft(), found) for found in classifier.predict_all(map(picture_of, shots)))
+    return ((*names.popleft(), found) for found in classifier.predict_all(map(picture_of, frames)))
 
 
 def _files(path: Path) -> list[Path]:

@@ -20,11 +20,11 @@ from edgecdl.cli.common import (
 )
 from edgecdl.cli.predictions import print_predictions
 from edgecdl_runtime import Device
+from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.classifier import attempt
 from edgecdl_runtime.errors import MissingExtraError
-from edgecdl_runtime.files import read_file
-from edgecdl_runtime.loading import BackendName
-from edgecdl_runtime.shots import shots
+from edgecdl_runtime.frames.sources import read_frames
+from edgecdl_runtime.system.files import read_file
 
 _log = logging.getLogger(__name__)
 
@@ -43,9 +43,11 @@ def run(source: str | None, backend: BackendName, state: Path, as_json: bool) ->
     with _on_signals(stopping.set), Device(state, backend) as opened:
         if not (source := source or opened.settings.source):
             raise click.UsageError("name a SOURCE, or set one with `device configure --source`")
-        found = shots(source, stopping)
+        found = read_frames(source, stopping)
         _log.info("running version %d", opened.classifier.card.version)
-        results = ((shot.path, shot.frame, attempt(opened.predict, shot.picture)) for shot in found)
+        results = (
+            (frame.path, frame.number, attempt(opened.predict, frame.picture)) for frame in found
+        )
         print_predictions(results, "json" if as_json else "text")
 
 

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from edgecdl.data.sets import Images, fingerprint
 from edgecdl.data.spool import Spool
 from edgecdl_runtime.errors import ImageError, InputError
-from edgecdl_runtime.images import Picture, prepare
+from edgecdl_runtime.frames.images import Picture, prepare
 
 _log = logging.getLogger(__name__)
 _CHUNK = 256  # pictures in memory at a time

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from edgecdl.data.sets import Images, Labelled
-from edgecdl_runtime.thumbnails import CELLS, TOLERANCE, Gallery, thumbnail
+from edgecdl_runtime.frames.thumbnails import CELLS, TOLERANCE, Gallery, thumbnail
 
 _Set = TypeVar("_Set", Images, Labelled)
 _REMEMBERED = 16_384  # so that time grows linearly

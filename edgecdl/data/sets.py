@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from edgecdl.data.spool import Spool
-from edgecdl_runtime.images import Pixels
+from edgecdl_runtime.frames.images import Pixels
 
 
 def fingerprint(pixels: bytes) -> int:

@@ -16,9 +16,9 @@ from edgecdl.project import Project
 from edgecdl.report import write_report
 from edgecdl_runtime import Device
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import is_vacant
-from edgecdl_runtime.images import Picture
-from edgecdl_runtime.sources import find_images
+from edgecdl_runtime.frames.folders import find_images
+from edgecdl_runtime.frames.images import Picture
+from edgecdl_runtime.system.files import is_vacant
 
 _log = logging.getLogger(__name__)
 _BACKBONE = "resnet18.a1_in1k"

@@ -14,10 +14,10 @@ from edgecdl.pooling import flag
 from edgecdl.project import Project
 from edgecdl_runtime.errors import ExchangeError, FormatError
 from edgecdl_runtime.exchange import PACKS, SET_ASIDE, Exchange, receipt_path
-from edgecdl_runtime.files import sha256
 from edgecdl_runtime.formats import pack
 from edgecdl_runtime.formats.notices import Receipt
-from edgecdl_runtime.thumbnails import Gallery
+from edgecdl_runtime.frames.thumbnails import Gallery
+from edgecdl_runtime.system.files import sha256
 
 _log = logging.getLogger(__name__)
 _KEPT_ASIDE = 100

@@ -13,12 +13,12 @@ from edgecdl import exports
 from edgecdl.project import Project
 from edgecdl_runtime.errors import FormatError, InputError
 from edgecdl_runtime.exchange import BUNDLES, INDEX, Exchange, bundle_path
-from edgecdl_runtime.files import MAX_FILE_BYTES, sha256, write_atomically
 from edgecdl_runtime.formats import notices
 from edgecdl_runtime.formats.archive import public_key
 from edgecdl_runtime.formats.bundle import SUFFIX, Bundle
 from edgecdl_runtime.formats.card import Precision, Target
 from edgecdl_runtime.formats.notices import Index, Offer
+from edgecdl_runtime.system.files import MAX_FILE_BYTES, sha256, write_atomically
 
 _log = logging.getLogger(__name__)
 _MOST_FORGOTTEN = 10_000  # releases since a backup; a device that claims more is broken

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import sha256
-from edgecdl_runtime.units import own_command, service, timer
+from edgecdl_runtime.system.files import sha256
+from edgecdl_runtime.system.units import own_command, service, timer
 
 Period = Literal["hour", "day", "week"]
 

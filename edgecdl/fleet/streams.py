@@ -13,12 +13,12 @@ from edgecdl.inference import embed_all, logits_from
 from edgecdl.pooling import class_mix
 from edgecdl.project import Project
 from edgecdl.state import State
-from edgecdl_runtime.drift import drift
 from edgecdl_runtime.errors import ImageError
-from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.images import Pixels, prepare
-from edgecdl_runtime.statistics import WINDOW
-from edgecdl_runtime.thumbnails import Gallery, thumbnail
+from edgecdl_runtime.frames.images import Pixels, prepare
+from edgecdl_runtime.frames.thumbnails import Gallery, thumbnail
+from edgecdl_runtime.statistics.drift import drift
+from edgecdl_runtime.statistics.gmm import Gmm
+from edgecdl_runtime.statistics.summary import WINDOW
 
 
 def usable(samples: Iterable[bytes], size: int, seen: Gallery) -> Iterator[tuple[bytes, Pixels]]:
@@ -49,7 +49,7 @@ def highest_drift(
     A device's `recent` statistics stand for a bounded number of frames, so none outweighs the
     rest. Those of another model are never merged in: that device's images are embedded afresh.
     """
-    current, scatter = state.known()
+    current, covariance = state.known()
     gmms = project.releases.gmms(project.existing(), current)
     known, scores = {gmm.model: gmm for gmm in (*gmms, current)}, [0.0]
     pooled: dict[str, Gmm] = {}
@@ -60,10 +60,10 @@ def highest_drift(
             scores.append(project.inbox.peak(device, sent.model, refused))
         else:
             recent = _afresh(state, own[: 2 * WINDOW])
-        scores.append(drift(recent, known[recent.model], scatter))
+        scores.append(drift(recent, known[recent.model], covariance))
         earlier = pooled.get(recent.model)
         pooled[recent.model] = earlier.merge(recent) if earlier else recent
-    return max(scores + [drift(gmm, known[model], scatter) for model, gmm in pooled.items()])
+    return max(scores + [drift(gmm, known[model], covariance) for model, gmm in pooled.items()])
 
 
 def field_mix(project: Project, state: State, images: Mapping[str, Images]) -> Tensor | None:

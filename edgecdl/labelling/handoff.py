@@ -18,9 +18,9 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from edgecdl.listing import Classes
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import read_file
-from edgecdl_runtime.images import Pixels
-from edgecdl_runtime.sources import find_images
+from edgecdl_runtime.frames.folders import find_images
+from edgecdl_runtime.frames.images import Pixels
+from edgecdl_runtime.system.files import read_file
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"predicted-([0-9a-f]{8})-(\d{4})")

@@ -28,7 +28,7 @@ from edgecdl.project import Project
 from edgecdl.request import Request, domain_name
 from edgecdl.state import State
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import PathLike, check_output, is_vacant
+from edgecdl_runtime.system.files import PathLike, check_output, is_vacant
 
 _log = logging.getLogger(__name__)
 _MOST_CANDIDATES = 10_000

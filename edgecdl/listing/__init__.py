@@ -8,7 +8,7 @@ from edgecdl.listing.classes import Classes, are_places, new_classes
 from edgecdl.listing.folders import read_folders
 from edgecdl.listing.tables import read_table
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.sources import find_images
+from edgecdl_runtime.frames.folders import find_images
 
 __all__ = ["Classes", "Entry", "new_classes", "read_listing"]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from edgecdl.listing.classes import spelling
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.images import SUFFIXES
-from edgecdl_runtime.sources import VIDEO_SUFFIXES, is_lost_folder, is_video, visible, walk
+from edgecdl_runtime.frames.folders import VIDEO_SUFFIXES, is_lost_folder, is_video, visible, walk
+from edgecdl_runtime.frames.images import SUFFIXES
 
 _log = logging.getLogger(__name__)
 _SPLIT = re.compile(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from edgecdl.listing.classes import WHOLE, spelling
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import read_file
+from edgecdl_runtime.system.files import read_file
 
 _MAX_BYTES = 2**28
 _PATH_COLUMNS = ("path", "filename")

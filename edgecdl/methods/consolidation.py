@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from edgecdl.data.sets import rank_within_class
-from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics.gmm import Gmm
 
 _NEAREST = 10  # the paper's N_b
 

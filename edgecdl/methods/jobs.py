@@ -8,8 +8,8 @@ from edgecdl.backbone import Weights
 from edgecdl.config import Config
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.model import Model, Witness
-from edgecdl_runtime.drift import Scatter
-from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics.drift import ResidualCovariance
+from edgecdl_runtime.statistics.gmm import Gmm
 
 
 @dataclass(frozen=True)
@@ -43,5 +43,5 @@ class AdaptJob:
     replay: Labelled
     trusted: Tensor  # for each replay image, whether the user gave its label
     gmm: Gmm
-    scatter: Scatter
+    covariance: ResidualCovariance
     config: Config

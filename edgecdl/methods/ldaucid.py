@@ -18,7 +18,7 @@ from edgecdl.methods.jobs import AdaptJob
 from edgecdl.methods.training import Trainer, batches, replay_batches, steps_per_epoch
 from edgecdl.model import Head
 from edgecdl_runtime.errors import NumericalError
-from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics.gmm import Gmm
 
 _DRAWS_PER_CLASS = 500
 

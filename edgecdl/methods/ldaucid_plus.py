@@ -20,8 +20,8 @@ from edgecdl.methods.looks import find_looks
 from edgecdl.methods.pseudo_labels import Recipe, choose_recipe, pseudo_labels
 from edgecdl.methods.retraining import retrain_head
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
-from edgecdl_runtime.drift import drift
-from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics.drift import drift
+from edgecdl_runtime.statistics.gmm import Gmm
 
 _KEPT = (0.5, 0.95)  # share of each class that is trained on, in the first and last epochs
 _SETTLING_STEPS = 100  # a shorter round moves less, as replay has no time to undo its harm
@@ -115,5 +115,5 @@ def _new_looks(job: AdaptJob, witnessed: Tensor, embeddings: Tensor) -> Tensor:
     known = torch.zeros(len(looks), dtype=torch.bool)
     for members in looks == looks.unique()[:, None]:
         own = Gmm.fit("", embeddings.cpu()[members].numpy(), predicted[members].numpy(), classes)
-        known[members] = drift(own, job.gmm, job.scatter) <= 1
+        known[members] = drift(own, job.gmm, job.covariance) <= 1
     return ranks.agreed(looks if known.all() else looks.masked_fill(known, -1))

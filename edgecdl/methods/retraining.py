@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from edgecdl.methods.jobs import AdaptJob, LearnJob
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches
-from edgecdl_runtime.gmm import Gmm
+from edgecdl_runtime.statistics.gmm import Gmm
 
 _STEPS = 100
 _RATE = 4e-3

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from sklearn.preprocessing import normalize
 
 from edgecdl.history import Version
-from edgecdl_runtime.gmm import Floats, Gmm
+from edgecdl_runtime.statistics.gmm import Floats, Gmm
 
 WIDTH, HEIGHT = 920, 240  # of the accuracy plot
 _MOST_TICKS = 16

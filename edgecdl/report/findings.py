@@ -15,8 +15,8 @@ from edgecdl.inference import classify, embed_all, logits_from
 from edgecdl.project import Project
 from edgecdl.report.charts import Map, class_map
 from edgecdl.state import State
-from edgecdl_runtime.gmm import Floats
-from edgecdl_runtime.images import encode, prepare
+from edgecdl_runtime.frames.images import encode, prepare
+from edgecdl_runtime.statistics.gmm import Floats
 
 _MATRIX_CLASSES = 20
 _MAP_CLASSES = 12

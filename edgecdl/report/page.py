@@ -10,7 +10,7 @@ from edgecdl.inference import choose_device
 from edgecdl.project import Project
 from edgecdl.report import charts
 from edgecdl.report.findings import confusion, last_shift
-from edgecdl_runtime.files import PathLike, check_output, write_atomically
+from edgecdl_runtime.system.files import PathLike, check_output, write_atomically
 
 
 def write_report(

@@ -15,12 +15,12 @@ from edgecdl_export.operators import check_for_tensorrt
 from edgecdl_export.parity import Check, Outputs, Parity, compare, fault
 from edgecdl_export.streamline import streamline
 from edgecdl_runtime.backends.onnxruntime import OnnxRuntime, check_half_on_cpu
-from edgecdl_runtime.drift import Scatter
 from edgecdl_runtime.errors import InputError, NumericalError
-from edgecdl_runtime.files import sha256
 from edgecdl_runtime.formats.card import Card, Precision, Probes, Target, enlarge
-from edgecdl_runtime.gmm import Floats, Gmm
-from edgecdl_runtime.images import Pixels, prepare
+from edgecdl_runtime.frames.images import Pixels, prepare
+from edgecdl_runtime.statistics.drift import ResidualCovariance
+from edgecdl_runtime.statistics.gmm import Floats, Gmm
+from edgecdl_runtime.system.files import sha256
 
 _log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Source:
     classes: list[str]
     image_size: int
     gmm: Gmm
-    scatter: Scatter
+    covariance: ResidualCovariance
     unknown_above: float
 
 
@@ -95,7 +95,7 @@ def build(source: Source, evidence: Evidence, precision: Precision, target: Targ
         precision=precision,
         target=target,
         gmm=gmm,
-        scatter=source.scatter,
+        covariance=source.covariance,
         unknown_above=unknown_above,
         probes=_probes(reference, run, source.image_size, precision),
     )

@@ -12,7 +12,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from edgecdl_export.anatomy import LAYER_TYPES, backbone_nodes, layers, replace_nodes
 from edgecdl_runtime.backends.onnxruntime import open_session
-from edgecdl_runtime.images import Pixels
+from edgecdl_runtime.frames.images import Pixels
 
 _LIMIT = float(np.finfo(np.float16).max) / 8  # other images may go further than those measured
 _FOLLOWERS = {

@@ -20,7 +20,7 @@ from edgecdl_export.anatomy import LAYER_TYPES, backbone_nodes, layers, replace_
 from edgecdl_export.graph import quiet
 from edgecdl_runtime.backends.onnxruntime import open_session
 from edgecdl_runtime.formats.card import Target
-from edgecdl_runtime.images import Pixels
+from edgecdl_runtime.frames.images import Pixels
 
 _FLOAT_SHARES = (0.05, 0.15, 0.3, 0.5, 0.7, 0.85)  # of the layers, in the attempts after the first
 _FOLLOWERS = ("Add", "Clip", "MaxPool", "Relu")

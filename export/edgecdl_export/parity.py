@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgecdl_runtime.formats.card import Precision
-from edgecdl_runtime.gmm import Floats
-from edgecdl_runtime.images import Pixels
+from edgecdl_runtime.frames.images import Pixels
+from edgecdl_runtime.statistics.gmm import Floats
 
 _MAX_LOSS = 0.01
 _CHANCE_FLIPS = 2  # images that one domain may lose, where that is more than the share above

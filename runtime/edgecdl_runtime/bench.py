@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.classifier import Classifier
-from edgecdl_runtime.images import prepare
-from edgecdl_runtime.loading import BackendName
+from edgecdl_runtime.frames.images import prepare
 
 _STAGES = ("decode", "inference", "label", "total")
 _WARM_UP = 3

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from edgecdl_runtime.backends.loading import BackendName, Options, load
 from edgecdl_runtime.errors import ImageError, InputError
-from edgecdl_runtime.files import PathLike
 from edgecdl_runtime.formats.bundle import Bundle
-from edgecdl_runtime.gmm import Floats
-from edgecdl_runtime.images import Color, Picture, prepare
-from edgecdl_runtime.loading import BackendName, Options, load
+from edgecdl_runtime.frames.images import Color, Picture, prepare
+from edgecdl_runtime.statistics.gmm import Floats
+from edgecdl_runtime.system.files import PathLike
 
 _CORES = os.cpu_count() or 1
 _WORKERS = min(_CORES, 8)

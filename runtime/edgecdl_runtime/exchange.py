@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from edgecdl_runtime.errors import EdgecdlError, ExchangeError, FormatError, first_line
-from edgecdl_runtime.files import remove_partial_files, write_atomically
 from edgecdl_runtime.formats import bundle, pack
-from edgecdl_runtime.urls import is_url, shown
+from edgecdl_runtime.system.files import remove_partial_files, write_atomically
+from edgecdl_runtime.system.urls import is_url, shown
 
 INDEX = "releases.index"
 BUNDLES, PACKS, RECEIPTS, SET_ASIDE = "bundles", "packs", "receipts", "set-aside"

@@ -9,7 +9,7 @@ from edgecdl import Project
 from edgecdl.fleet import roster
 from edgecdl.inference import logits_of
 from edgecdl_runtime import Classifier, Device
-from edgecdl_runtime.files import sha256
+from edgecdl_runtime.system.files import sha256
 
 
 def describe(root):
@@ -93,7 +93,7 @@ def _model(classifier, pictures):
     card = classifier.card
     return {
         "card": [card.version, card.classes, card.image_size, card.precision, card.target],
-        "known": _known(card.gmm, card.scatter, card.unknown_above),
+        "known": _known(card.gmm, card.covariance, card.unknown_above),
         "predictions": [list(classifier.predict(path).as_dict().values()) for path in pictures],
     }
 
@@ -108,8 +108,8 @@ def _pack(pack):
     }
 
 
-def _known(gmm, scatter, unknown_above):
-    return [_gmm(gmm), _digest(scatter.directions, scatter.variances), unknown_above]
+def _known(gmm, covariance, unknown_above):
+    return [_gmm(gmm), _digest(covariance.directions, covariance.variances), unknown_above]
 
 
 def _statistics(found):

@@ -16,7 +16,7 @@ from edgecdl.fleet import collect, publish
 from edgecdl.labelling import export_labels
 from edgecdl_runtime import Device
 from edgecdl_runtime.formats.enrolment import Enrolment
-from edgecdl_runtime.records import SCHEMA
+from edgecdl_runtime.system.records import SCHEMA
 from tests.stored.describe import describe
 from tests.support import QUICK, SIZE, configure, feed, frames, write_domain
 

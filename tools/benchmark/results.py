@@ -2,7 +2,7 @@
 
 from statistics import mean
 
-from edgecdl_runtime.records import Record
+from edgecdl_runtime.system.records import Record
 
 
 class Stage(Record):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from edgecdl import Project, RefusedError, methods
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import sole_writer, write_atomically
+from edgecdl_runtime.system.files import sole_writer, write_atomically
 from tools.benchmark.results import Run, Stage
 from tools.benchmark.setting import Setting, apply, configure
 from tools.benchmark.suite import write_listing

@@ -12,8 +12,8 @@ from edgecdl import Project
 from edgecdl.cli.common import PATH, device_option
 from edgecdl.config import Config
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import write_atomically
-from edgecdl_runtime.records import Record
+from edgecdl_runtime.system.files import write_atomically
+from edgecdl_runtime.system.records import Record
 from tools.benchmark.suite import Suite
 
 _PRESETS = Path(__file__).parent.parent / "presets"

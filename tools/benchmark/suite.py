@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edgecdl.listing import Entry, read_listing
-from edgecdl_runtime.records import Record
+from edgecdl_runtime.system.records import Record
 
 
 class Suite(Record):

@@ -10,7 +10,7 @@ import numpy as np
 
 from edgecdl import Project
 from edgecdl_runtime import Device
-from edgecdl_runtime.images import Pixels
+from edgecdl_runtime.frames.images import Pixels
 
 _GRAIN = 3  # levels, either way
 

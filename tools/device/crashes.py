@@ -23,7 +23,7 @@ from edgecdl_runtime.device.buffer import Buffer
 from edgecdl_runtime.formats.archive import public_key
 from edgecdl_runtime.formats.enrolment import Enrolment
 from edgecdl_runtime.formats.pack import Pack
-from edgecdl_runtime.sources import find_images
+from edgecdl_runtime.frames.folders import find_images
 from tools.common import Tool
 
 _TASKS = ("run", "pack", "sync", "install")

@@ -11,7 +11,7 @@ import numpy as np
 from edgecdl import Project
 from edgecdl.cli.common import PATH
 from edgecdl_runtime import Device
-from edgecdl_runtime.images import Pixels, prepare
+from edgecdl_runtime.frames.images import Pixels, prepare
 from tools.benchmark.suite import Suite
 from tools.common import Tool, markdown_table
 from tools.device.common import copy_of, lingering, new_device

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from edgecdl import Project, RefusedError
-from edgecdl_runtime.images import prepare
+from edgecdl_runtime.frames.images import prepare
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import configure, open_setting, setting_options
 from tools.benchmark.suite import write_listing

@@ -12,8 +12,8 @@ import numpy as np
 
 from edgecdl.cli.common import PATH, table
 from edgecdl_runtime import Classifier, Device
-from edgecdl_runtime.images import Pixels, prepare
-from edgecdl_runtime.sources import find_images
+from edgecdl_runtime.frames.folders import find_images
+from edgecdl_runtime.frames.images import Pixels, prepare
 from tools.common import Tool
 
 _SCENES = 200

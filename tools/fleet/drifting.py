@@ -16,7 +16,7 @@ from edgecdl.evaluation import evaluate_export
 from edgecdl.fleet import collect, publish, run_cycle
 from edgecdl.report import write_report
 from edgecdl_runtime import Device
-from edgecdl_runtime.images import Picture
+from edgecdl_runtime.frames.images import Picture
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import open_setting, setting_options
 from tools.benchmark.suite import Suite, write_listing

@@ -11,7 +11,7 @@ import click
 
 from edgecdl import Project, RefusedError
 from edgecdl.labelling import export_labels, import_labels
-from edgecdl_runtime.images import prepare
+from edgecdl_runtime.frames.images import prepare
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import open_setting, setting_options
 from tools.benchmark.suite import write_listing

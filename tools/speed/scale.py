@@ -9,7 +9,7 @@ from PIL import Image
 
 from edgecdl import Project
 from edgecdl.cli.common import PATH
-from edgecdl_runtime.sources import visible
+from edgecdl_runtime.frames.folders import visible
 from tools.benchmark.setting import BACKBONE, IMAGE_SIZE
 from tools.common import Tool, log, markdown_table
 from tools.device.soak import crops

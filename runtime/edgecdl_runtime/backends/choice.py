@@ -9,8 +9,8 @@ import numpy as np
 
 from edgecdl_runtime.errors import BackendError, MissingExtraError
 from edgecdl_runtime.formats.card import Card
-from edgecdl_runtime.gmm import Floats
-from edgecdl_runtime.images import Pixels
+from edgecdl_runtime.frames.images import Pixels
+from edgecdl_runtime.statistics.gmm import Floats
 
 _LOGIT_SLACK = 20  # a logit is 16 times a cosine, so it moves at most 16 times as far
 _TIMED_RUNS = 5

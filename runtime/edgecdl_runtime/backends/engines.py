@@ -14,8 +14,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from edgecdl_runtime.errors import BackendError
-from edgecdl_runtime.files import remove_partial_files, sha256, write_atomically
 from edgecdl_runtime.formats.card import Card
+from edgecdl_runtime.system.files import remove_partial_files, sha256, write_atomically
 
 _log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from edgecdl_runtime.errors import BackendError, MissingExtraError, first_line
-from edgecdl_runtime.gmm import Floats
-from edgecdl_runtime.images import Pixels
+from edgecdl_runtime.frames.images import Pixels
+from edgecdl_runtime.statistics.gmm import Floats
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 

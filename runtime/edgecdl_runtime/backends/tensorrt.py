@@ -11,8 +11,8 @@ import numpy as np
 from edgecdl_runtime.backends.engines import MAX_BATCH, Engines
 from edgecdl_runtime.errors import BackendError, MissingExtraError, first_line
 from edgecdl_runtime.formats.card import Card
-from edgecdl_runtime.gmm import Floats
-from edgecdl_runtime.images import Pixels
+from edgecdl_runtime.frames.images import Pixels
+from edgecdl_runtime.statistics.gmm import Floats
 
 _TRIES = 3  # a build takes minutes, and `auto` would repeat it at every start
 _JETPACK_RELEASE = Path("/etc/nv_tegra_release")

@@ -5,7 +5,7 @@ hours exceed the cap. Time is the machine's uptime: the wall clock may jump, or 
 """
 
 from edgecdl_runtime.device.settings import MIB, Settings
-from edgecdl_runtime.records import Record
+from edgecdl_runtime.system.records import Record
 
 _DAY = 24 * 3600
 

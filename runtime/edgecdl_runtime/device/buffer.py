@@ -21,15 +21,15 @@ import numpy as np
 from filelock import FileLock
 from pydantic import Field
 
-from edgecdl_runtime.database import transaction
 from edgecdl_runtime.device.allowance import Allowance, burst
 from edgecdl_runtime.device.selection import OVERHEAD, Claim, Sample, Selection
 from edgecdl_runtime.device.settings import MIB, Settings
 from edgecdl_runtime.errors import FormatError, StorageError
 from edgecdl_runtime.formats.pack import Condition, Pack, PackManifest, pack_name
-from edgecdl_runtime.records import Record
-from edgecdl_runtime.statistics import Statistics
-from edgecdl_runtime.thumbnails import CELLS
+from edgecdl_runtime.frames.thumbnails import CELLS
+from edgecdl_runtime.statistics.summary import Statistics
+from edgecdl_runtime.system.database import transaction
+from edgecdl_runtime.system.records import Record
 
 MAX_WAITING_PACKS = 16
 LEFT_FREE = 64 * MIB  # of the disk, which samples never take

@@ -8,9 +8,9 @@ from edgecdl_runtime.device.identity import read_identity
 from edgecdl_runtime.device.settings import Settings
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.exchange import absolute
-from edgecdl_runtime.shots import check_source
-from edgecdl_runtime.urls import shown
-from edgecdl_runtime.video import is_live
+from edgecdl_runtime.frames.sources import check_source
+from edgecdl_runtime.frames.video import is_live
+from edgecdl_runtime.system.urls import shown
 
 _log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
 
+from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.backends.tensorrt import describe_gpu
 from edgecdl_runtime.device.identity import IDENTITY
 from edgecdl_runtime.device.run import Device
@@ -15,9 +16,8 @@ from edgecdl_runtime.device.settings import MIB
 from edgecdl_runtime.device.sync import LOCK, find_offer
 from edgecdl_runtime.errors import BackendError, BusyError, EdgecdlError, InputError, first_line
 from edgecdl_runtime.exchange import PACKS
-from edgecdl_runtime.files import sole_writer, write_atomically
-from edgecdl_runtime.loading import BackendName
-from edgecdl_runtime.video import is_live
+from edgecdl_runtime.frames.video import is_live
+from edgecdl_runtime.system.files import sole_writer, write_atomically
 
 _OLDEST = {"onnxruntime": (1, 17), "onnxruntime-gpu": (1, 21), "tensorrt": (10, 3)}
 _PACKAGES = ("edgecdl", "numpy", "pillow", *_OLDEST, "polygraphy", "av")

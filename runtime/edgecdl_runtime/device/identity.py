@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import OWNER_ONLY, read_file, write_atomically
 from edgecdl_runtime.formats.enrolment import Enrolment
+from edgecdl_runtime.system.files import OWNER_ONLY, read_file, write_atomically
 
 IDENTITY = "device.json"
 _MAX_ENROLMENT_BYTES = 2**16

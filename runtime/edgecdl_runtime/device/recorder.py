@@ -12,11 +12,11 @@ from itertools import groupby
 
 from edgecdl_runtime.device.allowance import seconds_to_earn
 from edgecdl_runtime.device.buffer import ROUTINE, Buffer, Contents, commit_bytes
+from edgecdl_runtime.device.frame_filter import Classified, FrameFilter
 from edgecdl_runtime.device.selection import Selection
-from edgecdl_runtime.device.sieve import Frame, Sieve
-from edgecdl_runtime.drift import drift
 from edgecdl_runtime.errors import EdgecdlError, first_line
-from edgecdl_runtime.statistics import Statistics
+from edgecdl_runtime.statistics.drift import drift
+from edgecdl_runtime.statistics.summary import Statistics
 
 _log = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ class Recorder:
     def __init__(self, buffer: Buffer) -> None:
         self.problem: str | None = None  # why the last commit failed
         self._buffer = buffer
-        self._waiting: deque[Frame] = deque()
+        self._waiting: deque[Classified] = deque()
         self._sifting, self._committing = threading.Lock(), threading.Lock()
-        self._sieve: Sieve | None = None
+        self._filter: FrameFilter | None = None
         self._selection = Selection(buffer.settings)
         self._whole: Statistics | None = None  # the buffer's, and then the unsaved ones
         self._unsaved: Statistics | None = None
@@ -51,7 +51,7 @@ class Recorder:
             with self._sifting:
                 self._follow(contents, set())
 
-    def offer(self, frame: Frame) -> None:
+    def offer(self, frame: Classified) -> None:
         self._waiting.append(frame)
         if len(self._waiting) >= _MAX_WAITING:
             self._sift()
@@ -95,14 +95,16 @@ class Recorder:
                 for start in range(0, len(run), _BATCH):
                     self._sift_batch(run[start : start + _BATCH])
 
-    def _sift_batch(self, frames: list[Frame]) -> None:
+    def _sift_batch(self, frames: list[Classified]) -> None:
         card = frames[0].classifier.card
-        if self._sieve is None or self._sieve.card is not card:
-            self._sieve = Sieve(card, self._selection.samples)
+        if self._filter is None or self._filter.card is not card:
+            self._filter = FrameFilter(card, self._selection.samples)
         earlier = self._whole if self._whole and self._whole.model == card.gmm.model else None
-        batch = self._sieve.sift(frames, self._selection, earlier.recent if earlier else None)
+        batch = self._filter.sift(frames, self._selection, earlier.recent if earlier else None)
         self._whole = batch.after(earlier)
-        batch = batch.model_copy(update={"peak": drift(self._whole.recent, card.gmm, card.scatter)})
+        batch = batch.model_copy(
+            update={"peak": drift(self._whole.recent, card.gmm, card.covariance)}
+        )
         self._unsaved = batch.after(self._unsaved)
         self._frames, self._backend = self._frames + len(frames), frames[0].classifier.backend.name
 

@@ -5,29 +5,29 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.classifier import Classifier, Prediction
 from edgecdl_runtime.device import sync
 from edgecdl_runtime.device.background import Repeater
 from edgecdl_runtime.device.buffer import AT_EXIT, ON_REQUEST, Buffer
+from edgecdl_runtime.device.frame_filter import Classified
 from edgecdl_runtime.device.identity import create_identity, read_identity
 from edgecdl_runtime.device.recorder import Recorder
 from edgecdl_runtime.device.running import Running
 from edgecdl_runtime.device.settings import Settings
-from edgecdl_runtime.device.sieve import Frame
 from edgecdl_runtime.device.status import Status, describe, inspect
 from edgecdl_runtime.device.updates import Loaded, Updates
 from edgecdl_runtime.errors import BackendError, FormatError, InputError, first_line
 from edgecdl_runtime.exchange import Exchange, absolute, bundle_path
-from edgecdl_runtime.files import (
+from edgecdl_runtime.formats.pack import Condition, Pack
+from edgecdl_runtime.frames.images import Color, Picture, prepare
+from edgecdl_runtime.system.files import (
     PathLike,
     check_output,
     read_file,
     sole_writer,
     write_atomically,
 )
-from edgecdl_runtime.formats.pack import Condition, Pack
-from edgecdl_runtime.images import Color, Picture, prepare
-from edgecdl_runtime.loading import BackendName
 
 _SECONDS_TO_SIFT = 0.25
 _SECONDS_TO_NOTICE = 0.5  # a new release
@@ -70,7 +70,7 @@ class Device:
             self._start()
         pixels = prepare(frame, classifier.card.image_size, color, self.settings.region)
         prediction = classifier.interpret(*classifier.backend.run(pixels[None]))
-        self._recorder.offer(Frame(pixels, prediction, classifier))
+        self._recorder.offer(Classified(pixels, prediction, classifier))
         return prediction
 
     def flush(self) -> None:

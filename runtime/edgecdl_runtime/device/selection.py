@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 
 from edgecdl_runtime.device.settings import MIB, Settings
-from edgecdl_runtime.thumbnails import Gallery, Thumbnail
+from edgecdl_runtime.frames.thumbnails import Gallery, Thumbnail
 
 ROLES = ("typical", "uncertain", "random")
 OVERHEAD = 6 * 1024  # bytes beside each image: its thumbnail, and the rest of its last page

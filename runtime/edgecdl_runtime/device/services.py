@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from edgecdl_runtime.units import own_command, service, timer
+from edgecdl_runtime.system.units import own_command, service, timer
 
 # A line for each frame would wear the flash out, so predictions go nowhere until they are wanted.
 _RUN = """Restart=always

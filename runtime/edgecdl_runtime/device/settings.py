@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import Field, ValidationError, field_validator
 
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import OWNER_ONLY, write_atomically
-from edgecdl_runtime.images import WHOLE, Region
-from edgecdl_runtime.records import Stored
+from edgecdl_runtime.frames.images import WHOLE, Region
+from edgecdl_runtime.system.files import OWNER_ONLY, write_atomically
+from edgecdl_runtime.system.records import Stored
 
 MIB = 2**20
 MAX_BUFFER_MIB = 512  # a pack is made and opened in memory

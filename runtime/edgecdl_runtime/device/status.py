@@ -7,8 +7,8 @@ from pathlib import Path
 from edgecdl_runtime.device.buffer import LEFT_FREE, MAX_WAITING_PACKS, Buffer, Contents, Totals
 from edgecdl_runtime.device.settings import MIB
 from edgecdl_runtime.device.updates import Loaded
-from edgecdl_runtime.drift import drift
 from edgecdl_runtime.errors import EdgecdlError, first_line
+from edgecdl_runtime.statistics.drift import drift
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def describe(device: str, loaded: Loaded | None, contents: Contents, problems: l
     classifier, statistics = loaded.classifier if loaded else None, contents.totals.statistics
     now = peak = 0.0
     if classifier and statistics and statistics.model == classifier.card.gmm.model:
-        now = drift(statistics.recent, classifier.card.gmm, classifier.card.scatter)
+        now = drift(statistics.recent, classifier.card.gmm, classifier.card.covariance)
         peak = statistics.peak
     return Status(
         device=device,

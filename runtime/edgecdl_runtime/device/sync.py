@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from edgecdl_runtime.device.buffer import Buffer
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.exchange import INDEX, PACKS, Exchange, bundle_path, pack_path, receipt_path
-from edgecdl_runtime.files import MAX_FILE_BYTES, sha256
 from edgecdl_runtime.formats import notices, pack
 from edgecdl_runtime.formats.bundle import Bundle
 from edgecdl_runtime.formats.enrolment import Enrolment
 from edgecdl_runtime.formats.notices import Index, Offer, Receipt
 from edgecdl_runtime.formats.pack import Condition, pack_name
+from edgecdl_runtime.system.files import MAX_FILE_BYTES, sha256
 
 LOCK = "sync.lock"
 _CONDITION = "condition"  # the name of an empty pack, so that each replaces the last

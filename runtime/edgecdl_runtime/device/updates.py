@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.classifier import Classifier
 from edgecdl_runtime.errors import FormatError, InputError
-from edgecdl_runtime.files import (
+from edgecdl_runtime.formats.bundle import SUFFIX, Bundle
+from edgecdl_runtime.formats.notices import Offer
+from edgecdl_runtime.system.files import (
     numbers_in,
     remove_partial_files,
     rename,
@@ -13,9 +16,6 @@ from edgecdl_runtime.files import (
     sole_writer,
     write_atomically,
 )
-from edgecdl_runtime.formats.bundle import SUFFIX, Bundle
-from edgecdl_runtime.formats.notices import Offer
-from edgecdl_runtime.loading import BackendName
 
 KEPT_RELEASES = 2  # the installed one, and the one before
 _REJECTED = ".rejected"

@@ -14,7 +14,7 @@ from nacl.exceptions import CryptoError
 from nacl.signing import SigningKey, VerifyKey
 
 from edgecdl_runtime.errors import FormatError
-from edgecdl_runtime.files import sha256
+from edgecdl_runtime.system.files import sha256
 
 MAGIC = b"PK\x03\x04"
 MANIFEST = "manifest.json"

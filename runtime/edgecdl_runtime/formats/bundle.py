@@ -7,7 +7,7 @@ from nacl.signing import SigningKey
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.formats.archive import MAGIC, MANIFEST, read_archive, write_archive
 from edgecdl_runtime.formats.card import Card
-from edgecdl_runtime.records import Stored
+from edgecdl_runtime.system.records import Stored
 
 SUFFIX = ".edgecdl"
 _GRAPH = "model.onnx"

@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
-from edgecdl_runtime.drift import Scatter
-from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.images import Pixels
-from edgecdl_runtime.records import Array, Record, Stored
+from edgecdl_runtime.frames.images import Pixels
+from edgecdl_runtime.statistics.drift import ResidualCovariance
+from edgecdl_runtime.statistics.gmm import Gmm
+from edgecdl_runtime.system.records import Array, Record, Stored
 
 METADATA_KEY = "edgecdl"  # where an ONNX file keeps its card
 ENGINE_SUFFIX = ".engine"
@@ -36,7 +37,7 @@ class Card(Stored):
     precision: Precision
     target: Target
     gmm: Gmm
-    scatter: Scatter
+    covariance: ResidualCovariance = Field(alias="scatter")
     unknown_above: float  # the novelty past which an image is called unknown
     probes: Probes
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from nacl.signing import SigningKey
 from pydantic import Field
 
-from edgecdl_runtime.records import Key, Stored
+from edgecdl_runtime.system.records import Key, Stored
 
 DEVICE_NAME = "[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 DeviceName = Annotated[str, Field(pattern=f"^{DEVICE_NAME}$")]

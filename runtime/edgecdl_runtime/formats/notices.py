@@ -7,7 +7,7 @@ from nacl.signing import SigningKey
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.formats.archive import MANIFEST, read_archive, write_archive
 from edgecdl_runtime.formats.enrolment import DeviceName
-from edgecdl_runtime.records import Key, Record, Stored
+from edgecdl_runtime.system.records import Key, Record, Stored
 
 MAX_BYTES = 2**20
 _N = TypeVar("_N", bound="Notice")

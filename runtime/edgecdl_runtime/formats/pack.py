@@ -16,8 +16,8 @@ from pydantic import Field
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.formats.archive import MANIFEST, read_archive, write_archive
 from edgecdl_runtime.formats.enrolment import DeviceName, Enrolment
-from edgecdl_runtime.records import Record, Stored
-from edgecdl_runtime.statistics import Statistics
+from edgecdl_runtime.statistics.summary import Statistics
+from edgecdl_runtime.system.records import Record, Stored
 
 MAGIC = b"edgecdl pack\n"
 SUFFIX = ".pack"

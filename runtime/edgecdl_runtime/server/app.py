@@ -11,7 +11,7 @@ from werkzeug.exceptions import HTTPException
 from edgecdl_runtime.classifier import Prediction
 from edgecdl_runtime.device import Device
 from edgecdl_runtime.errors import EdgecdlError, InputError
-from edgecdl_runtime.images import Picture, check_size
+from edgecdl_runtime.frames.images import Picture, check_size
 from edgecdl_runtime.server import protocol
 from edgecdl_runtime.server.metrics import Metrics
 

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from edgecdl_runtime.classifier import Prediction
 from edgecdl_runtime.device import Device
-from edgecdl_runtime.images import Picture
+from edgecdl_runtime.frames.images import Picture
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 

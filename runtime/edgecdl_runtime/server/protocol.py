@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from edgecdl_runtime.classifier import Classifier, Prediction
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.images import Picture
+from edgecdl_runtime.frames.images import Picture
 
 MODEL = "edgecdl"
 LENGTH_HEADER = "Inference-Header-Content-Length"

@@ -10,23 +10,23 @@ import numpy as np
 from edgecdl_runtime.classifier import Classifier, Prediction
 from edgecdl_runtime.device.selection import OVERHEAD, ROLES, Claim, Sample, Selection
 from edgecdl_runtime.formats.card import Card
-from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.images import Pixels, encode
-from edgecdl_runtime.statistics import Statistics
-from edgecdl_runtime.thumbnails import CELLS, Gallery, Thumbnail, alike, is_blank, thumbnail
+from edgecdl_runtime.frames.images import Pixels, encode
+from edgecdl_runtime.frames.thumbnails import CELLS, Gallery, Thumbnail, alike, is_blank, thumbnail
+from edgecdl_runtime.statistics.gmm import Gmm
+from edgecdl_runtime.statistics.summary import Statistics
 
 _REMEMBERED = 2048  # distinct frames that a later one is compared with
 _PRIOR = 10  # frames' worth of weight that the bundle has in a class's mean
 
 
 @dataclass(frozen=True)
-class Frame:
+class Classified:
     pixels: Pixels
     prediction: Prediction
     classifier: Classifier
 
 
-class Sieve:
+class FrameFilter:
     """For the frames of one model."""
 
     def __init__(self, card: Card, samples: Iterable[Sample]) -> None:
@@ -39,7 +39,9 @@ class Sieve:
             if sample.model == card.gmm.model:
                 self._seen.add(sample.cells)
 
-    def sift(self, frames: Sequence[Frame], selection: Selection, recent: Gmm | None) -> Statistics:
+    def sift(
+        self, frames: Sequence[Classified], selection: Selection, recent: Gmm | None
+    ) -> Statistics:
         """Return the frames' statistics; `recent` describes the distinct frames before them."""
         blank, frozen, distinct = 0, 0, np.zeros(len(frames), bool)
         for index, frame in enumerate(frames):
@@ -64,7 +66,7 @@ class Sieve:
         )
 
     def _offer(
-        self, frame: Frame, cells: Thumbnail, selection: Selection, recent: Gmm | None
+        self, frame: Classified, cells: Thumbnail, selection: Selection, recent: Gmm | None
     ) -> None:
         claim = self._claim(frame.prediction, cells, recent)
         if selection.wants(claim, cells):

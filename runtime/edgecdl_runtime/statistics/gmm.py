@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pydantic import model_validator
 
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.records import Array, Record
+from edgecdl_runtime.system.records import Array, Record
 
 Floats = NDArray[np.floating[Any]]
 

@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from edgecdl_runtime.errors import FormatError
-from edgecdl_runtime.files import OWNER_ONLY
-from edgecdl_runtime.records import SCHEMA
+from edgecdl_runtime.system.files import OWNER_ONLY
+from edgecdl_runtime.system.records import SCHEMA
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from edgecdl_runtime.errors import FormatError
-from edgecdl_runtime.files import numbers_in, write_atomically
+from edgecdl_runtime.system.files import numbers_in, write_atomically
 
 SCHEMA = 1  # of every stored format
 
@@ -54,7 +54,7 @@ Key = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, populate_by_name=True)
     REMEDY: ClassVar[str] = "get an unedited copy"  # for one that cannot be read
 
     def to_json(self) -> bytes:

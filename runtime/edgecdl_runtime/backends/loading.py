@@ -11,10 +11,10 @@ from edgecdl_runtime.backends.choice import Backend, Choice, choose
 from edgecdl_runtime.backends.onnxruntime import OnnxRuntime, check_half_on_cpu
 from edgecdl_runtime.backends.tensorrt import TensorRT
 from edgecdl_runtime.errors import BackendError, FormatError, InputError
-from edgecdl_runtime.files import read_file
 from edgecdl_runtime.formats import archive
 from edgecdl_runtime.formats.bundle import Bundle
 from edgecdl_runtime.formats.card import ENGINE_SUFFIX, METADATA_KEY, Card, card_beside
+from edgecdl_runtime.system.files import read_file
 
 _log = logging.getLogger(__name__)
 

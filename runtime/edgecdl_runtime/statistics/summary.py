@@ -5,8 +5,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, model_validator
 
-from edgecdl_runtime.gmm import Gmm
-from edgecdl_runtime.records import Array, Record
+from edgecdl_runtime.statistics.gmm import Gmm
+from edgecdl_runtime.system.records import Array, Record
 
 WINDOW = 64  # distinct frames after which an earlier one's weight in `recent` has fallen to 1/e
 

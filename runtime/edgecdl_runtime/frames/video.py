@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from edgecdl_runtime.errors import ImageError, InputError, MissingExtraError
-from edgecdl_runtime.images import Pixels
-from edgecdl_runtime.urls import is_url, shown
+from edgecdl_runtime.frames.images import Pixels
+from edgecdl_runtime.system.urls import is_url, shown
 
 _log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from edgecdl_runtime.gmm import Floats, Gmm
-from edgecdl_runtime.records import Array, Record
+from edgecdl_runtime.statistics.gmm import Floats, Gmm
+from edgecdl_runtime.system.records import Array, Record
 
 MIN_FRAMES = 40
 _SHARED, _OWN, _CHANCE = 0.03, 0.14, 1.5  # a, b and k
@@ -27,14 +27,14 @@ _SHRINKAGE = 0.1  # of the mean variance, added in every direction
 _MET = 10  # weight of the directions in which the known domains lie, so that none of them alarms
 
 
-class Scatter(Record):
+class ResidualCovariance(Record):
     """The covariance of known images' residuals: K main directions, and then the rest as one."""
 
     directions: Array  # (K, D), orthonormal
     variances: Array  # (K + 1,)
 
     @classmethod
-    def fit(cls, trained: Sequence[Floats], held_out: Sequence[Floats]) -> "Scatter":
+    def fit(cls, trained: Sequence[Floats], held_out: Sequence[Floats]) -> "ResidualCovariance":
         """Take each domain's residuals (N, D). Any held-out images set the scale."""
         residuals, unseen = np.concatenate(trained).astype(float), np.concatenate(held_out)
         covariance = residuals.T @ residuals / len(residuals)
@@ -57,7 +57,7 @@ class Scatter(Record):
         return distances
 
 
-def drift(recent: Gmm, known: Gmm, scatter: Scatter) -> float:
+def drift(recent: Gmm, known: Gmm, covariance: ResidualCovariance) -> float:
     """`recent` is of distinct frames, or one odd frame could repeat its way to an alarm."""
     if (frames := recent.counts.sum()) < MIN_FRAMES:
         return 0.0
@@ -65,5 +65,5 @@ def drift(recent: Gmm, known: Gmm, scatter: Scatter) -> float:
     shift = (shares[:, None] * (recent.means - known.means)).sum(0, keepdims=True)
     chance = 1 / frames + (shares**2 / np.maximum(known.counts, 1)).sum()
     return float(
-        scatter.distances(shift)[0] / (_SHARED + _OWN * (shares**2).sum() + _CHANCE * chance)
+        covariance.distances(shift)[0] / (_SHARED + _OWN * (shares**2).sum() + _CHANCE * chance)
     )

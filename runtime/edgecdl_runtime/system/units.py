@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.files import write_atomically
+from edgecdl_runtime.system.files import write_atomically
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "%": "%%", "\n": "\\n", "\r": "\\r"})
 

@@ -9,16 +9,16 @@ from itertools import takewhile
 from pathlib import Path
 
 from edgecdl_runtime.errors import ImageError, InputError, MissingExtraError
-from edgecdl_runtime.images import Picture
-from edgecdl_runtime.sources import VIDEO_SUFFIXES, find_images, is_video
-from edgecdl_runtime.urls import shown
-from edgecdl_runtime.video import check_scheme, is_live, live_frames, video_frames
+from edgecdl_runtime.frames.folders import VIDEO_SUFFIXES, find_images, is_video
+from edgecdl_runtime.frames.images import Picture
+from edgecdl_runtime.frames.video import check_scheme, is_live, live_frames, video_frames
+from edgecdl_runtime.system.urls import shown
 
 
 @dataclass(frozen=True)
-class Shot:
+class Frame:
     path: str  # with no password
-    frame: int | None  # from 0, in a video or a stream; a gap shows frames that were skipped
+    number: int | None  # from 0, in a video or a stream; a gap shows frames that were skipped
     picture: Picture | ImageError
 
 
@@ -32,20 +32,20 @@ def check_source(source: str) -> None:
         )
 
 
-def shots(source: str, stopping: threading.Event) -> Iterator[Shot]:
+def read_frames(source: str, stopping: threading.Event) -> Iterator[Frame]:
     check_source(source)
     if is_live(source):
-        return (Shot(shown(source), *frame) for frame in live_frames(source, stopping))
+        return (Frame(shown(source), *frame) for frame in live_frames(source, stopping))
     files = find_images(Path(source), VIDEO_SUFFIXES)
-    found = (shot for file in files for shot in shots_of(file))
+    found = (frame for file in files for frame in frames_of(file))
     return takewhile(lambda _: not stopping.is_set(), found)
 
 
-def shots_of(file: Path) -> Iterator[Shot]:
+def frames_of(file: Path) -> Iterator[Frame]:
     if not is_video(file):
-        yield Shot(str(file), None, file)
+        yield Frame(str(file), None, file)
         return
     try:
-        yield from (Shot(str(file), *frame) for frame in enumerate(video_frames(file)))
+        yield from (Frame(str(file), *frame) for frame in enumerate(video_frames(file)))
     except (ImageError, MissingExtraError) as error:
-        yield Shot(str(file), None, ImageError(str(error)))
+        yield Frame(str(file), None, ImageError(str(error)))

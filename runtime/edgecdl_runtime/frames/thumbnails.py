@@ -9,7 +9,7 @@ of dim or flat pictures are stretched first, or all night frames would count as 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgecdl_runtime.images import Pixels
+from edgecdl_runtime.frames.images import Pixels
 
 SIDE = 16
 CELLS = 3 * SIDE**2

@@ -1,0 +1,1 @@
+"""GMM statistics of embeddings, and the drift that they show. No I/O."""

@@ -1,0 +1,1 @@
+"""Files, records and databases that outlast a power cut; URLs; systemd units."""
