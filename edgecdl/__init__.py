@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from edgecdl.history import RefusedError
+from edgecdl.rounds.history import RefusedError
 from edgecdl_runtime.errors import EdgecdlError
 
 if TYPE_CHECKING:

@@ -71,7 +71,7 @@ class DuctPlus(Section):
 class LdaucidPlus(Section):
     rate_boost: float = Field(2.0, gt=0, description="multiplies adapt.rate")
     neighbours: int = Field(10, ge=1, description="of each image, in the graph")
-    witness: float = Field(0.4, ge=0, le=1, description="weight of the witness in the graph")
+    witness: float = Field(0.4, ge=0, le=1, description="weight of the teacher in the graph")
     balance: float = Field(0.6, ge=0, le=1, description="0: any class mix; 1: equal classes")
     styles: float = Field(0.4, ge=0, le=1, description="scales styles of the stream's images")
     replay_styles: float = Field(0.3, ge=0, le=1, description="and of replayed ones")

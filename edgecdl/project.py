@@ -7,22 +7,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from edgecdl import exports, rounds
-from edgecdl.backbone import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
-from edgecdl.batches import Batches
 from edgecdl.config import Config
-from edgecdl.evaluation import Evaluation, score
-from edgecdl.history import RefusedError, Round, Version, now
-from edgecdl.inbox import Inbox
-from edgecdl.inference import choose_device, classify
-from edgecdl.inputs import read_entries, read_labelled, read_unlabelled
-from edgecdl.layout import CONFIG_FILE, STORE, create_project, exchange_location
-from edgecdl.pooling import class_mix
-from edgecdl.registry import Registry
-from edgecdl.releases import Releases
-from edgecdl.request import Request, domain_name
-from edgecdl.state import State
-from edgecdl.versions import Versions
+from edgecdl.model.backbone import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
+from edgecdl.model.evaluation import Evaluation, score
+from edgecdl.model.inference import choose_device, classify
+from edgecdl.rounds import round as rounds
+from edgecdl.rounds.history import RefusedError, Round, Version, now
+from edgecdl.rounds.mix import class_mix
+from edgecdl.rounds.request import Request, domain_name
+from edgecdl.rounds.state import State
+from edgecdl.store import exports
+from edgecdl.store.batches import Batches
+from edgecdl.store.devices import Devices
+from edgecdl.store.inbox import Inbox
+from edgecdl.store.inputs import read_entries, read_labelled, read_unlabelled
+from edgecdl.store.layout import CONFIG_FILE, STORE, create_project, exchange_location
+from edgecdl.store.releases import Releases
+from edgecdl.store.versions import Versions
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.exchange import Exchange
 from edgecdl_runtime.formats import bundle
@@ -45,7 +46,7 @@ class Project:
         self.config = Config.read(self.folder / CONFIG_FILE)
         self.store = self.folder / STORE
         self.versions = Versions(self.store)
-        self.registry = Registry(self.store)
+        self.devices = Devices(self.store)
         self.releases = Releases(self.store)
         self.inbox = Inbox(self.store)
         self.batches = Batches(self.store)
@@ -106,7 +107,7 @@ class Project:
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
         with self.writing():
             state = self.versions.load(current := self.existing())
-            stream = read_unlabelled(paths, self.registry, self.image_size, self.store)
+            stream = read_unlabelled(paths, self.devices, self.image_size, self.store)
             state.model.to(request.device)
             gmms = self.releases.gmms(current, state.known()[0])
             mix = class_mix(stream.statistics, gmms, len(stream.images))
@@ -141,12 +142,12 @@ class Project:
         check_output(path)
         number = self.existing()
         if check_with:
-            extra = read_unlabelled([Path(check_with)], self.registry, self.image_size, None).images
+            extra = read_unlabelled([Path(check_with)], self.devices, self.image_size, None).images
         with self.writing() if path.suffix == bundle.SUFFIX else nullcontext():
             state = self.versions.load(number)
             built = exports.build_version(state, number, precision, target, extra)
             if path.suffix == bundle.SUFFIX:
-                release, signed = self.releases.sign(built, self.registry.signing_key())
+                release, signed = self.releases.sign(built, self.devices.signing_key())
                 write_atomically(path, signed)
             else:
                 exports.write_unsigned(path, built)
@@ -168,15 +169,15 @@ class Project:
         """Admit a device, and write the secret file that `device init` takes."""
         location = exchange_location(self.folder, self.config)
         with self.writing():
-            self.registry.enroll(name, domain_name(domain or _FIELD), location, Path(output))
+            self.devices.enroll(name, domain_name(domain or _FIELD), location, Path(output))
 
     def revoke(self, name: str) -> int:
         """Shut a device out, and withdraw its samples. Return how many were waiting."""
         with self.writing():
-            if name not in self.registry.members():
+            if name not in self.devices.members():
                 raise InputError(f"there is no device {name!r}; `edgecdl fleet` lists them")
             waiting = self.inbox.withdraw(name)  # first: once it is revoked, none may remain
-            self.registry.revoke(name)
+            self.devices.revoke(name)
             return waiting
 
     # What follows serves the fleet, labelling and the report.

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from edgecdl import Project
 from edgecdl.config import Cycle
 from edgecdl.fleet import collect, publish, run_cycle
+from edgecdl.fleet.pooling import shares
 from edgecdl.fleet.streams import distinct_images, field_mix
-from edgecdl.inbox import Inbox
-from edgecdl.pooling import shares
+from edgecdl.store.inbox import Inbox
 from edgecdl_runtime import Device
 from edgecdl_runtime.exchange import Exchange
 from edgecdl_runtime.formats.pack import Pack

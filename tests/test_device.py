@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from edgecdl.registry import Registry
+from edgecdl.store.devices import Devices
 from edgecdl_runtime import Classifier, Device
 from edgecdl_runtime.errors import FormatError, InputError
 from tests.support import (
@@ -60,9 +60,9 @@ def test_a_pack_shows_nothing_to_others_and_opens_only_in_its_project(
     data = (tmp_path / "one.pack").read_bytes()
     assert sample[-64:] not in data
     assert b"camera" not in data
-    assert Registry(project.folder / "store").open_pack(data, "pack").samples == [sample]
+    assert Devices(project.folder / "store").open_pack(data, "pack").samples == [sample]
     with pytest.raises(FormatError, match="another project"):
-        Registry(new_project(tmp_path / "other").folder / "store").open_pack(data, "pack")
+        Devices(new_project(tmp_path / "other").folder / "store").open_pack(data, "pack")
 
 
 def test_a_pack_from_a_device_that_is_not_enrolled_is_refused(device, project, tmp_path):

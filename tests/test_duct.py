@@ -4,13 +4,14 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from edgecdl.backbone import fetch
 from edgecdl.config import Config
 from edgecdl.data.sets import Labelled
-from edgecdl.inference import classify
 from edgecdl.methods import duct
 from edgecdl.methods.jobs import Expert, LearnJob
-from edgecdl.model import Head, Model
+from edgecdl.model.backbone import fetch
+from edgecdl.model.head import Head
+from edgecdl.model.inference import classify
+from edgecdl.model.student import Model
 from edgecdl_runtime.errors import NumericalError
 from tests.support import CLASSES, QUICK, SIZE, labelled, write_weights
 

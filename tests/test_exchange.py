@@ -171,7 +171,7 @@ def test_only_the_hosts_own_receipt_makes_a_device_forget(project):
     device, exchange = enrol(project, "gate"), project.exchange()
     send(device, 0)
     names = [path.split("/")[2].removesuffix(".pack") for path in exchange.list("packs")]
-    for name, key in (("gate", SigningKey.generate()), ("other", project.registry.signing_key())):
+    for name, key in (("gate", SigningKey.generate()), ("other", project.devices.signing_key())):
         exchange.write("receipts/gate.receipt", Receipt(device=name, packs=names).to_bytes(key))
         device.sync()
         assert device.status().buffer_samples == 10

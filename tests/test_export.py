@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from edgecdl.data.sets import Images
-from edgecdl.evaluation import evaluate_export
-from edgecdl.exports import gather_evidence
+from edgecdl.model.evaluation import evaluate_export
+from edgecdl.store.exports import gather_evidence
 from edgecdl_export import Check, Source, build
 from edgecdl_export.operators import check_for_tensorrt
 from edgecdl_export.parity import Outputs, compare, fault

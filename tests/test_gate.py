@@ -6,18 +6,19 @@ import torch
 from PIL import Image
 from scipy.stats import binomtest
 
-from edgecdl import RefusedError, evidence, gate, methods
+from edgecdl import RefusedError, methods
 from edgecdl.config import Gate
-from edgecdl.methods.pseudo_labels import breadth
+from edgecdl.methods.pseudo_labels import evenness
+from edgecdl.rounds import evidence, gate
 from tests.support import SIZE, configure, picture, run, run_json, write_domain
 
 SOUND = gate.StreamEvidence(
     guarded=0,
-    breadth=0.9,
+    evenness=0.9,
     held_back=50,
-    held_back_breadth=(0.8, 0.9),
+    held_back_evenness=(0.8, 0.9),
     overturned=0.0,
-    witness=(3, 30),
+    teacher=(3, 30),
 )
 
 
@@ -63,15 +64,15 @@ def test_a_model_that_gave_everything_one_class_sets_no_record_for_it():
     ("changes", "reason"),
     [
         ({}, None),
-        ({"held_back_breadth": (0.8, 0.3)}, "collapse"),
+        ({"held_back_evenness": (0.8, 0.3)}, "collapse"),
         ({"overturned": 0.03}, "overturns"),
-        ({"breadth": 0.3}, "only a few of the classes"),
-        ({"breadth": 0.3, "witness": (4, 0)}, "only a few of the classes"),
-        ({"breadth": 0.3, "witness": (14, 4)}, "only a few of the classes"),
-        ({"breadth": 0.3, "witness": (20, 3)}, None),
-        ({"breadth": 0.3, "guarded": 6}, "only a few of the classes"),
-        ({"breadth": 0.3, "guarded": 20}, None),
-        ({"held_back_breadth": (0.1, 0.0)}, None),
+        ({"evenness": 0.3}, "only a few of the classes"),
+        ({"evenness": 0.3, "teacher": (4, 0)}, "only a few of the classes"),
+        ({"evenness": 0.3, "teacher": (14, 4)}, "only a few of the classes"),
+        ({"evenness": 0.3, "teacher": (20, 3)}, None),
+        ({"evenness": 0.3, "guarded": 6}, "only a few of the classes"),
+        ({"evenness": 0.3, "guarded": 20}, None),
+        ({"held_back_evenness": (0.1, 0.0)}, None),
     ],
 )
 def test_the_stream_rules(changes, reason):
@@ -79,11 +80,11 @@ def test_the_stream_rules(changes, reason):
     assert [reason in given for given in reasons] == ([True] if reason else [])
 
 
-def test_breadth_matches_hand_computed_cases():
-    assert breadth(torch.tensor([2] * 9), 5) == pytest.approx(0)
-    assert breadth(torch.tensor([0, 4] * 9), 5) == pytest.approx(1 / 4, abs=0.01)
+def test_evenness_matches_hand_computed_cases():
+    assert evenness(torch.tensor([2] * 9), 5) == pytest.approx(0)
+    assert evenness(torch.tensor([0, 4] * 9), 5) == pytest.approx(1 / 4, abs=0.01)
     torch.manual_seed(0)
-    assert breadth(torch.randint(345, (300,)), 345) > 0.8
+    assert evenness(torch.randint(345, (300,)), 345) > 0.8
 
 
 def test_a_domain_is_compared_with_its_best_predictions_not_its_latest(project):

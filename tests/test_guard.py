@@ -1,7 +1,7 @@
 import torch
 
 from edgecdl.config import Memory
-from edgecdl.data.guard import NO_GROUP, split_guard, split_stream
+from edgecdl.data.holdouts import NO_GROUP, split_guard, split_stream
 from edgecdl.data.sets import Images, Labelled
 from tests.support import labelled
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from edgecdl.inputs import read_entries
+from edgecdl.store.inputs import read_entries
 from edgecdl_runtime import ImageError
 from edgecdl_runtime.classifier import attempt
 from edgecdl_runtime.frames.images import prepare

@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 from edgecdl.config import Ldaucid
 from edgecdl.methods.consolidation import select_replay
 from edgecdl.methods.ldaucid import PseudoData, sliced_wasserstein, sum_terms
-from edgecdl.model import Head
+from edgecdl.model.head import Head
 from edgecdl_runtime.errors import NumericalError
 from edgecdl_runtime.statistics.gmm import Gmm
 

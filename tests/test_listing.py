@@ -2,7 +2,7 @@ import unicodedata
 
 import pytest
 
-from edgecdl.listing import Entry, read_listing
+from edgecdl.data.listing import Entry, read_listing
 from edgecdl_runtime.errors import InputError
 
 CLUTTER = (

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import normalize, one_hot
 
 from edgecdl.config import LdaucidPlus
-from edgecdl.methods.looks import find_looks
+from edgecdl.methods.conditions import find_conditions
 from edgecdl.methods.pseudo_labels import (
     Recipe,
     balance,
@@ -101,10 +101,10 @@ def test_a_narrow_stream_gets_the_careful_recipe():
 
 
 @pytest.mark.parametrize("sizes", [(400,), (100,), (300, 90), (150, 150, 150)])
-def test_a_stream_is_split_by_its_looks_and_never_by_its_classes(sizes):
+def test_a_stream_is_split_by_its_conditions_and_never_by_its_classes(sizes):
     torch.manual_seed(0)
     truth = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     labels, axes = torch.arange(len(truth)) % 5, torch.eye(32)
-    witnessed = 3 * axes[labels] + axes[5 + truth] + 0.15 * torch.randn(len(truth), 32)
-    found = find_looks(witnessed, labels, 5)
+    by_teacher = 3 * axes[labels] + axes[5 + truth] + 0.15 * torch.randn(len(truth), 32)
+    found = find_conditions(by_teacher, labels, 5)
     assert ((found[:, None] == found) == (truth[:, None] == truth)).all()

@@ -3,9 +3,9 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from edgecdl.config import Config
-from edgecdl.inference import classify, embed_all
 from edgecdl.methods.jobs import LearnJob
 from edgecdl.methods.retraining import retrain_head
+from edgecdl.model.inference import classify, embed_all
 from tests.support import configure, labelled
 
 

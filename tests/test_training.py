@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from edgecdl.backbone import fetch
 from edgecdl.config import Training
 from edgecdl.methods.training import Trainer, replay_batches
-from edgecdl.model import Model
+from edgecdl.model.backbone import fetch
+from edgecdl.model.student import Model
 from tests.support import SIZE, write_weights
 
 

@@ -6,7 +6,7 @@ from threading import Event
 import pytest
 from nacl.signing import SigningKey
 
-from edgecdl.registry import Registry
+from edgecdl.store.devices import Devices
 from edgecdl_runtime import Device
 from edgecdl_runtime.errors import EdgecdlError
 from edgecdl_runtime.formats.bundle import Bundle
@@ -68,7 +68,7 @@ def failing_probes(data, key):
 def test_a_bad_bundle_is_refused_and_the_old_model_runs_on(
     device, learnt, day, tmp_path, spoil, reason
 ):
-    key = Registry(learnt / "project/store").signing_key()
+    key = Devices(learnt / "project/store").signing_key()
     (tmp_path / "bad.edgecdl").write_bytes(spoil((learnt / "model.edgecdl").read_bytes(), key))
     with pytest.raises(EdgecdlError, match=reason):
         device.install(tmp_path / "bad.edgecdl")
@@ -81,7 +81,7 @@ def release(learnt, tmp_path):
     """Write the learnt bundle again, as another release."""
 
     def write(number):
-        key, path = Registry(learnt / "project/store").signing_key(), tmp_path / f"{number}.edgecdl"
+        key, path = Devices(learnt / "project/store").signing_key(), tmp_path / f"{number}.edgecdl"
         path.write_bytes(resigned((learnt / "model.edgecdl").read_bytes(), key, release=number))
         return path
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from edgecdl import Project, RefusedError
 from edgecdl.cli.common import PATH
-from edgecdl.listing import Entry
+from edgecdl.data.listing import Entry
 from edgecdl_runtime.frames.folders import find_images
 from edgecdl_runtime.frames.images import Pixels, prepare
 from tools.benchmark.runner import Runner

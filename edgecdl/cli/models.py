@@ -21,7 +21,7 @@ from edgecdl.cli.common import (
     table,
 )
 from edgecdl.cli.predictions import Result, print_predictions
-from edgecdl.evaluation import evaluate_export
+from edgecdl.model.evaluation import evaluate_export
 from edgecdl_runtime import Classifier, ImageError
 from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.bench import bench as measure

@@ -17,7 +17,7 @@ from edgecdl.cli.common import (
     show,
     trains,
 )
-from edgecdl.history import Refusal, RefusedError, Round, Version
+from edgecdl.rounds.history import Refusal, RefusedError, Round, Version
 
 _domain_option = click.option(
     "--domain", required=True, help="The site, season or camera. May be reused."

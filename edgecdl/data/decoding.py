@@ -1,4 +1,4 @@
-"""Decode each picture once, into a spool."""
+"""Decode each picture once, into a cache."""
 
 import logging
 from collections.abc import Iterable
@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from edgecdl.data.disk_cache import DiskCache
 from edgecdl.data.sets import Images, fingerprint
-from edgecdl.data.spool import Spool
 from edgecdl_runtime.errors import ImageError, InputError
 from edgecdl_runtime.frames.images import Picture, prepare
 
@@ -45,7 +45,7 @@ def decode(pictures: Iterable[Named], size: int, scratch: Path | None) -> Decode
     positions: list[int] = []
     unreadable: list[str] = []
     remaining = iter(tqdm(pictures, "decoding", unit="image", leave=False, disable=None))
-    spool = Spool(size, scratch)
+    cache = DiskCache(size, scratch)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         while chunk := list(islice(remaining, _CHUNK)):
             for result in pool.map(attempt, chunk):
@@ -54,13 +54,13 @@ def decode(pictures: Iterable[Named], size: int, scratch: Path | None) -> Decode
                     continue
                 positions.append(len(prints) + len(unreadable))
                 prints.append(fingerprint(result))
-                spool.append(result)
+                cache.append(result)
     if not prints:
         cause = unreadable[0] if unreadable else "the packs or videos hold none"
         raise InputError(f"there is no readable image ({cause}); check the files")
     for problem in unreadable:
         _log.warning("skipped %s", problem)
-    images = Images(spool, torch.arange(len(prints)), torch.tensor(prints))
+    images = Images(cache, torch.arange(len(prints)), torch.tensor(prints))
     return Decoded(images, positions, len(unreadable))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from edgecdl.data.spool import Spool
+from edgecdl.data.disk_cache import DiskCache
 from edgecdl_runtime.frames.images import Pixels
 
 
@@ -20,7 +20,7 @@ def fingerprint(pixels: bytes) -> int:
 class Images:
     """A selection of rows from a store of pixels, in memory or in a file."""
 
-    store: Tensor | Spool  # (M, S, S, 3) uint8
+    store: Tensor | DiskCache  # (M, S, S, 3) uint8
     rows: Tensor  # (N,) indices into the store
     fingerprints: Tensor  # (N,)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from edgecdl.demo.digits import MNIST, NIGHT, UCI, write_digits
-from edgecdl.evaluation import evaluate_export
 from edgecdl.fleet import collect, publish, run_cycle
-from edgecdl.inference import choose_device
+from edgecdl.model.evaluation import evaluate_export
+from edgecdl.model.inference import choose_device
 from edgecdl.project import Project
 from edgecdl.report import write_report
 from edgecdl_runtime import Device

@@ -9,8 +9,8 @@ import re
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from edgecdl.fleet.pooling import flag
 from edgecdl.fleet.streams import usable
-from edgecdl.pooling import flag
 from edgecdl.project import Project
 from edgecdl_runtime.errors import ExchangeError, FormatError
 from edgecdl_runtime.exchange import PACKS, SET_ASIDE, Exchange, receipt_path
@@ -36,8 +36,8 @@ class Collected:
 def collect(project: Project) -> Collected:
     found, config = Collected(), project.config.cycle
     with project.writing():
-        exchange, key = project.exchange(), project.registry.signing_key()
-        each = config.inbox_images // max(len(project.registry.admitted()), 1)
+        exchange, key = project.exchange(), project.devices.signing_key()
+        each = config.inbox_images // max(len(project.devices.admitted()), 1)
         room = min(max(each, _LEAST_ROOM), config.max_images)
         paths = [path for path in exchange.list(PACKS) if path.lower().endswith(pack.SUFFIX)]
         for _, folder in groupby(paths, lambda path: path.rpartition("/")[0]):
@@ -62,7 +62,7 @@ def _take(
     try:
         if (data := exchange.read(path, pack.MAX_BYTES)) is None:
             return None
-        opened = project.registry.open_pack(data, origin)
+        opened = project.devices.open_pack(data, origin)
     except (FormatError, ExchangeError) as error:
         reason = str(error) if origin in str(error) else f"{origin}: {error}"
         found.set_aside.append(reason := reason.encode(errors="replace").decode())

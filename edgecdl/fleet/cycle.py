@@ -12,17 +12,17 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Literal
 
-from edgecdl import rounds
 from edgecdl.data.decoding import distinct
 from edgecdl.data.sets import Images
 from edgecdl.fleet.collecting import Collected, collect
+from edgecdl.fleet.pooling import shares
 from edgecdl.fleet.publishing import Published, mirror, publish
 from edgecdl.fleet.streams import distinct_images, field_mix, highest_drift
 from edgecdl.fleet.trials import obstacles, open_trial, promote
-from edgecdl.history import Refusal, RefusedError
-from edgecdl.pooling import shares
 from edgecdl.project import Project
-from edgecdl.request import Request
+from edgecdl.rounds import round as rounds
+from edgecdl.rounds.history import Refusal, RefusedError
+from edgecdl.rounds.request import Request
 from edgecdl_runtime.errors import EdgecdlError, InputError, NumericalError
 
 _Waiting = Mapping[str, Mapping[str | None, int]]  # samples by device and batch
@@ -61,7 +61,7 @@ def run_cycle(project: Project, **options: Any) -> Cycled:
             result.published.append(promote(project, trial))
         domains: dict[str, dict[str, Mapping[str | None, int]]] = {}
         waiting = project.inbox.waiting()
-        for name, member in project.registry.admitted().items():
+        for name, member in project.devices.admitted().items():
             domains.setdefault(member.domain, {})[name] = waiting.get(name, {})
         for name in sorted(domains):
             own = replace(
@@ -128,7 +128,7 @@ def _is_unpublished(project: Project) -> bool:
 
 def _first_devices(project: Project) -> set[str]:
     listed = set(project.config.publish.first)
-    first = listed & set(project.registry.admitted())
+    first = listed & set(project.devices.admitted())
     if listed and not first:
         raise InputError("publish.first names no enrolled device; correct it in edgecdl.toml")
     return first

@@ -9,8 +9,8 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from edgecdl import exports
 from edgecdl.project import Project
+from edgecdl.store import exports
 from edgecdl_runtime.errors import FormatError, InputError
 from edgecdl_runtime.exchange import BUNDLES, INDEX, Exchange, bundle_path
 from edgecdl_runtime.formats import notices
@@ -43,14 +43,14 @@ def publish(project: Project, to: Collection[str] = ()) -> Published:
     )
     with project.writing():
         version, exchange, releases = project.existing(), project.exchange(), project.releases
-        if unknown := set(to) - set(project.registry.admitted()):
+        if unknown := set(to) - set(project.devices.admitted()):
             raise InputError(f"{min(unknown)!r} is no enrolled device; `edgecdl fleet` lists them")
         highest = _highest(project, exchange)
         offer = _reusable(project, (version, config.precision, target), highest)
         if offer is None:
             state = project.versions.load(version)
             built = exports.build_version(state, version, config.precision, target, None)
-            release, data = releases.sign(built, project.registry.signing_key(), highest)
+            release, data = releases.sign(built, project.devices.signing_key(), highest)
             write_atomically(releases.bundle(release), data)
             offer = Offer(release=release, sha256=sha256(data), devices=[])
         devices = sorted({*to, *offer.devices}) if to and offer.devices is not None else None
@@ -72,7 +72,7 @@ def mirror(project: Project, exchange: Exchange) -> None:
             data = project.releases.bundle(offer.release).read_bytes()
             exchange.write(bundle_path(offer.release), data)
     if index.offers and index != there:
-        exchange.write(INDEX, index.to_bytes(project.registry.signing_key()))
+        exchange.write(INDEX, index.to_bytes(project.devices.signing_key()))
     kept = project.releases.prune_bundles(project.config.publish.bundles, project.inbox.running())
     for release in _releases_in(exchange):
         if release < index.highest and release not in kept:
@@ -91,7 +91,7 @@ def _reusable(
 
 def _highest(project: Project, exchange: Exchange) -> int:
     """Return the highest release that this project has signed, in the exchange or on a device."""
-    own, index = public_key(project.registry.signing_key()), _index_in(project, exchange)
+    own, index = public_key(project.devices.signing_key()), _index_in(project, exchange)
     told = [contact.condition for contact in project.inbox.contacts().values()]
     claims = [number or 0 for found in told for number in (found.release, found.rejected)]
     credible = project.releases.records.next_number() + _MOST_FORGOTTEN
@@ -109,7 +109,7 @@ def _highest(project: Project, exchange: Exchange) -> int:
 def _index_in(project: Project, exchange: Exchange) -> Index | None:
     try:
         data = exchange.read(INDEX, notices.MAX_BYTES) or b""
-        return Index.from_bytes(data, INDEX, public_key(project.registry.signing_key()))
+        return Index.from_bytes(data, INDEX, public_key(project.devices.signing_key()))
     except FormatError:
         return None
 

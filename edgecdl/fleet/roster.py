@@ -24,7 +24,7 @@ class Row:
 def roster(project: Project) -> list[Row]:
     contacts, version_of = project.inbox.contacts(), cache(project.releases.version_of)
     rows = []
-    for name, member in project.registry.members().items():
+    for name, member in project.devices.members().items():
         if (contact := contacts.get(name)) is None:
             rows.append(Row(name, member.domain, member.revoked))
             continue

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from edgecdl.data.sets import Images
-from edgecdl.inference import embed_all, logits_from
-from edgecdl.pooling import class_mix
+from edgecdl.model.inference import embed_all, logits_from
 from edgecdl.project import Project
-from edgecdl.state import State
+from edgecdl.rounds.mix import class_mix
+from edgecdl.rounds.state import State
 from edgecdl_runtime.errors import ImageError
 from edgecdl_runtime.frames.images import Pixels, prepare
 from edgecdl_runtime.frames.thumbnails import Gallery, thumbnail

@@ -24,7 +24,7 @@ def open_trial(project: Project) -> Offer | None:
 def obstacles(project: Project, trial: Offer) -> list[str]:
     """Return why a cycle may not offer the trial to all."""
     name = f"release {trial.release}"
-    triers = sorted(set(trial.devices or []) & set(project.registry.admitted()))
+    triers = sorted(set(trial.devices or []) & set(project.devices.admitted()))
     choice = "Run `edgecdl publish` to give it to all, or `edgecdl revert` first to drop it."
     contacts, release = project.inbox.contacts(), project.releases.records.get(trial.release)
     if undone := [

@@ -16,7 +16,7 @@ from xml.sax.saxutils import quoteattr
 from PIL import Image
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from edgecdl.listing import Classes
+from edgecdl.data.listing import Classes
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.frames.folders import find_images
 from edgecdl_runtime.frames.images import Pixels

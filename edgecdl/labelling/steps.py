@@ -9,24 +9,24 @@ from typing import Any
 
 import torch
 
-from edgecdl import rounds
-from edgecdl.batches import Batch
 from edgecdl.data.decoding import distinct
 from edgecdl.data.duplicates import Lookalikes
-from edgecdl.data.guard import NO_GROUP
+from edgecdl.data.holdouts import NO_GROUP
+from edgecdl.data.listing import new_classes
 from edgecdl.data.sets import Images, Labelled
+from edgecdl.fleet.pooling import shares
 from edgecdl.fleet.streams import distinct_images
-from edgecdl.history import Version
-from edgecdl.inference import choose_device, embed_all, logits_from, logits_of
-from edgecdl.inputs import read_unlabelled
 from edgecdl.labelling.choice import most_useful
 from edgecdl.labelling.handoff import Task, read_answers, write_tasks
-from edgecdl.listing import new_classes
 from edgecdl.methods.training import steps_per_epoch
-from edgecdl.pooling import shares
+from edgecdl.model.inference import choose_device, embed_all, logits_from, logits_of
 from edgecdl.project import Project
-from edgecdl.request import Request, domain_name
-from edgecdl.state import State
+from edgecdl.rounds import round as rounds
+from edgecdl.rounds.history import Version
+from edgecdl.rounds.request import Request, domain_name
+from edgecdl.rounds.state import State
+from edgecdl.store.batches import Batch
+from edgecdl.store.inputs import read_unlabelled
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.system.files import PathLike, check_output, is_vacant
 
@@ -130,7 +130,7 @@ def _for_a_few(request: Request, count: int, options: dict[str, Any]) -> Request
 
 def _only_domain(project: Project, state: State) -> str:
     heard = project.inbox.contacts()
-    names = {member.domain for name, member in project.registry.admitted().items() if name in heard}
+    names = {member.domain for name, member in project.devices.admitted().items() if name in heard}
     names |= {name for name, domain in state.domains.items() if len(domain.held_back)}
     if len(names) != 1:
         raise InputError(
@@ -143,9 +143,9 @@ def _candidates(project: Project, state: State, name: str, data: Sequence[PathLi
     """Return the domain's field images that have no label yet."""
     if data:
         paths = list(map(Path, data))
-        images = read_unlabelled(paths, project.registry, project.image_size, project.store).images
+        images = read_unlabelled(paths, project.devices, project.image_size, project.store).images
     else:
-        admitted, config = project.registry.admitted(), project.config.cycle
+        admitted, config = project.devices.admitted(), project.config.cycle
         devices = {
             device: config.max_images for device in admitted if admitted[device].domain == name
         }

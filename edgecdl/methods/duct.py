@@ -17,12 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 
-from edgecdl.backbone import Weights
 from edgecdl.config import Config
 from edgecdl.data.sets import Labelled
 from edgecdl.methods.jobs import Expert, LearnJob
 from edgecdl.methods.training import Trainer, batches, steps_per_epoch
-from edgecdl.model import Head, Model, cosine_logits
+from edgecdl.model.backbone import Weights
+from edgecdl.model.head import Head, cosine_logits
+from edgecdl.model.student import Model
 from edgecdl_runtime.errors import InputError, NumericalError
 
 MARGINAL_TOLERANCE = 1e-2  # largest relative error in a row or column sum of a transport plan

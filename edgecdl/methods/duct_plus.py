@@ -14,7 +14,7 @@ from edgecdl.methods import duct
 from edgecdl.methods.jobs import LearnJob
 from edgecdl.methods.retraining import retrain_head
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
-from edgecdl.model import SHARED_BLOCK
+from edgecdl.model.head import SHARED_BLOCK
 from edgecdl_runtime.errors import InputError
 
 

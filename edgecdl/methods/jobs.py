@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from edgecdl.backbone import Weights
 from edgecdl.config import Config
 from edgecdl.data.sets import Images, Labelled
-from edgecdl.model import Model, Witness
+from edgecdl.model.backbone import Weights
+from edgecdl.model.student import Model
+from edgecdl.model.teacher import Teacher
 from edgecdl_runtime.statistics.drift import ResidualCovariance
 from edgecdl_runtime.statistics.gmm import Gmm
 
@@ -39,7 +40,7 @@ class AdaptJob:
     model: Model
     images: Images
     weights: Tensor  # how much of the field's stream each image stands for; 1 on average
-    witness: Witness
+    teacher: Teacher
     replay: Labelled
     trusted: Tensor  # for each replay image, whether the user gave its label
     gmm: Gmm

@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy, normalize
 from edgecdl.config import Ldaucid
 from edgecdl.methods.jobs import AdaptJob
 from edgecdl.methods.training import Trainer, batches, replay_batches, steps_per_epoch
-from edgecdl.model import Head
+from edgecdl.model.head import Head
 from edgecdl_runtime.errors import NumericalError
 from edgecdl_runtime.statistics.gmm import Gmm
 

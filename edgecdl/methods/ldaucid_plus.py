@@ -15,8 +15,8 @@ from torch.nn.functional import cross_entropy
 
 from edgecdl.data.sets import Images, Labelled, rank_within_class
 from edgecdl.methods import ranks
+from edgecdl.methods.conditions import find_conditions
 from edgecdl.methods.jobs import AdaptJob
-from edgecdl.methods.looks import find_looks
 from edgecdl.methods.pseudo_labels import Recipe, choose_recipe, pseudo_labels
 from edgecdl.methods.retraining import retrain_head
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
@@ -59,23 +59,23 @@ def adapt(job: AdaptJob) -> Images:
 
 
 class _Guesser:
-    """The stream's pseudo-labels, made for each of its looks apart.
+    """The stream's pseudo-labels, made for each of its conditions apart.
 
-    A look that holds most classes is balanced, and labelled afresh in every epoch. A narrow one
-    keeps its first, gentle labels: balancing it would split one class into several.
+    A condition that holds most classes is balanced, and labelled afresh in every epoch. A narrow
+    one keeps its first, gentle labels: balancing it would split one class into several.
     """
 
     def __init__(self, trainer: Trainer, job: AdaptJob) -> None:
         self._trainer, self._job = trainer, job
-        witnessed = Trainer(job.witness, job.config.training).embed_all(job.images)
+        by_teacher = Trainer(job.teacher, job.config.training).embed_all(job.images)
         embeddings = trainer.embed_all(job.images)
-        looks = _new_looks(job, witnessed, embeddings)
-        new = looks >= 0
+        conditions = _new_conditions(job, by_teacher, embeddings)
+        new = conditions >= 0
         self.images, self.embeddings = job.images[new], embeddings[new]
-        self._witnessed, self._looks = witnessed[new], looks[new]
+        self._by_teacher, self._conditions = by_teacher[new], conditions[new]
         self.guesses = torch.empty(len(self.images), len(job.model.head.classes))
         self._recipes = []
-        for members in self._looks == self._looks.unique()[:, None]:
+        for members in self._conditions == self._conditions.unique()[:, None]:
             recipe = choose_recipe(partial(self._guess, members), job.weights[new][members])
             self.guesses[members] = self._guess(members, recipe)
             self._recipes.append((members, recipe))
@@ -93,7 +93,7 @@ class _Guesser:
             if number and self.broad:
                 self.refresh()
             confidence, labels = self.guesses.max(1)
-            cells = labels + self.guesses.shape[1] * self._looks
+            cells = labels + self.guesses.shape[1] * self._conditions
             surest = rank_within_class(cells, -confidence) < share * cells.bincount()[cells]
             chosen = Labelled(self.images, labels)[surest]
             for batch in islice(batches(len(chosen), size), epoch):
@@ -103,17 +103,17 @@ class _Guesser:
     def _guess(self, members: Tensor, recipe: Recipe) -> Tensor:
         embeddings, config = self.embeddings[members], self._job.config.ldaucid_plus
         logits = self._job.model.head(embeddings)
-        guesses = pseudo_labels(logits, embeddings, self._witnessed[members], recipe, config)
+        guesses = pseudo_labels(logits, embeddings, self._by_teacher[members], recipe, config)
         return ranks.agreed(guesses).cpu()
 
 
 @torch.no_grad()
-def _new_looks(job: AdaptJob, witnessed: Tensor, embeddings: Tensor) -> Tensor:
-    """Return each image's look; −1 for a look that shows no drift, if another does."""
+def _new_conditions(job: AdaptJob, by_teacher: Tensor, embeddings: Tensor) -> Tensor:
+    """Return each image's condition; −1 for a condition that shows no drift, if another does."""
     predicted, classes = job.model.head(embeddings).argmax(1).cpu(), len(job.model.head.classes)
-    looks = find_looks(witnessed.cpu(), predicted, classes)
-    known = torch.zeros(len(looks), dtype=torch.bool)
-    for members in looks == looks.unique()[:, None]:
+    conditions = find_conditions(by_teacher.cpu(), predicted, classes)
+    known = torch.zeros(len(conditions), dtype=torch.bool)
+    for members in conditions == conditions.unique()[:, None]:
         own = Gmm.fit("", embeddings.cpu()[members].numpy(), predicted[members].numpy(), classes)
         known[members] = drift(own, job.gmm, job.covariance) <= 1
-    return ranks.agreed(looks if known.all() else looks.masked_fill(known, -1))
+    return ranks.agreed(conditions if known.all() else conditions.masked_fill(known, -1))

@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from edgecdl.config import LdaucidPlus
-from edgecdl.model import cosine_logits
+from edgecdl.model.head import cosine_logits
 
-BROAD = 0.6  # the breadth from which a stream is taken to hold most classes
+BROAD = 0.6  # the evenness from which a stream is taken to hold most classes
 _SHORT = 16  # over the number of images
-_EVEN = (0.7, 0.9)  # the breadths between which the mixture's share rises from none to all
+_EVEN = (0.7, 0.9)  # the evennesses between which the mixture's share rises from none to all
 _MOST_CHANGED = 0.15  # share of the labels that the mixture may change
 _SPREAD = 0.9  # α: the share of an image's label that comes from its neighbours
 _GENTLE_BALANCE = 0.3  # too weak to move images that the model is sure of
@@ -45,12 +45,12 @@ def choose_recipe(label: Callable[[Recipe], Tensor], weights: Tensor | None = No
     away from its class; the mixture then changes many labels, and is left out.
     """
     gentle = label(Recipe())
-    evenness = breadth(gentle.argmax(1), gentle.shape[1], weights)
-    if evenness < BROAD + short_margin(len(gentle)):
+    found = evenness(gentle.argmax(1), gentle.shape[1], weights)
+    if found < BROAD + short_margin(len(gentle)):
         return Recipe()
     balanced, mixed = (label(Recipe(True, share)).argmax(1) for share in (0, 1))
     safe = (balanced != mixed).float().mean() <= _MOST_CHANGED
-    return Recipe(True, float(np.interp(evenness, _EVEN, (0, 1))) if safe else 0.0)
+    return Recipe(True, float(np.interp(found, _EVEN, (0, 1))) if safe else 0.0)
 
 
 def short_margin(count: int) -> float:
@@ -63,10 +63,10 @@ def short_margin(count: int) -> float:
 
 
 def pseudo_labels(
-    logits: Tensor, embeddings: Tensor, witnessed: Tensor, recipe: Recipe, config: LdaucidPlus
+    logits: Tensor, embeddings: Tensor, by_teacher: Tensor, recipe: Recipe, config: LdaucidPlus
 ) -> Tensor:
-    """Return class probabilities (N, C), given the model's and the witness's embeddings (N, D)."""
-    parts = ((embeddings, 1 - config.witness), (witnessed, config.witness))
+    """Return class probabilities (N, C), given the model's and the teacher's embeddings (N, D)."""
+    parts = ((embeddings, 1 - config.witness), (by_teacher, config.witness))
     features = torch.cat(
         [weight**0.5 * normalize(part - part.mean(0)) for part, weight in parts], 1
     )
@@ -86,7 +86,7 @@ def refit_mixture(probabilities: Tensor, features: Tensor) -> Tensor:
     return probabilities
 
 
-def breadth(labels: Tensor, classes: int, weights: Tensor | None = None) -> float:
+def evenness(labels: Tensor, classes: int, weights: Tensor | None = None) -> float:
     """Return how widely N labels spread, from 0 (one class) to 1 (as a uniform draw would).
 
     It is the effective number of classes, exp(entropy), on that scale. The top of the scale is

@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from edgecdl.config import Training
 from edgecdl.data.sets import Images
-from edgecdl.inference import autocast, embed_unchecked, finite
 from edgecdl.methods import ranks
 from edgecdl.methods.augment import PatchDropout, crop, distort
 from edgecdl.methods.styles import restyle
-from edgecdl.model import Model
+from edgecdl.model.inference import autocast, embed_unchecked, finite
+from edgecdl.model.student import Model
 from edgecdl_runtime.errors import NumericalError
 
 SMOOTHING = 0.05  # of labels on strong views, which may have lost their subject

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 from sklearn.preprocessing import normalize
 
-from edgecdl.history import Version
+from edgecdl.rounds.history import Version
 from edgecdl_runtime.statistics.gmm import Floats, Gmm
 
 WIDTH, HEIGHT = 920, 240  # of the accuracy plot

@@ -10,11 +10,11 @@ from sklearn.metrics import confusion_matrix
 from torch import Tensor
 
 from edgecdl.data.sets import Images
-from edgecdl.history import Version
-from edgecdl.inference import classify, embed_all, logits_from
+from edgecdl.model.inference import classify, embed_all, logits_from
 from edgecdl.project import Project
 from edgecdl.report.charts import Map, class_map
-from edgecdl.state import State
+from edgecdl.rounds.history import Version
+from edgecdl.rounds.state import State
 from edgecdl_runtime.frames.images import encode, prepare
 from edgecdl_runtime.statistics.gmm import Floats
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from edgecdl.fleet import roster
-from edgecdl.history import Version, now
-from edgecdl.inference import choose_device
+from edgecdl.model.inference import choose_device
 from edgecdl.project import Project
 from edgecdl.report import charts
 from edgecdl.report.findings import confusion, last_shift
+from edgecdl.rounds.history import Version, now
 from edgecdl_runtime.system.files import PathLike, check_output, write_atomically
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from edgecdl import Project
 from edgecdl.fleet import roster
-from edgecdl.inference import logits_of
+from edgecdl.model.inference import logits_of
 from edgecdl_runtime import Classifier, Device
 from edgecdl_runtime.system.files import sha256
 
@@ -18,7 +18,7 @@ def describe(root):
         "project": _project(project),
         "device": _device(Device(root / "device", "cpu"), pictures),
         "bundle": _model(Classifier(root / "model.edgecdl", "cpu"), pictures),
-        "pack": _pack(project.registry.open_pack((root / "camera.pack").read_bytes(), "pack")),
+        "pack": _pack(project.devices.open_pack((root / "camera.pack").read_bytes(), "pack")),
     }
     return json.loads(json.dumps(found))
 

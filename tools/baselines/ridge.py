@@ -7,9 +7,9 @@ same head as learning them together. The benchmark therefore pools them.
 import torch
 from torch.nn.functional import one_hot
 
-from edgecdl.inference import embed_all
 from edgecdl.methods.jobs import LearnJob
-from edgecdl.model import SHARED_BLOCK
+from edgecdl.model.head import SHARED_BLOCK
+from edgecdl.model.inference import embed_all
 
 _PENALTIES = (0.01, 0.1, 1.0, 10.0)
 

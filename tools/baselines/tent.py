@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from edgecdl.methods.jobs import AdaptJob
 from edgecdl.methods.training import Trainer, batches, steps_per_epoch
-from edgecdl.model import Model
+from edgecdl.model.student import Model
 
 _NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
 

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from edgecdl.listing import Entry, read_listing
+from edgecdl.data.listing import Entry, read_listing
 from edgecdl_runtime.system.records import Record
 
 

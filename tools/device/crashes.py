@@ -62,7 +62,7 @@ def prepare(project: Path, out: Path, images: list[Path]) -> None:
     for number in (1, 2):
         copy.export(start / f"{number}.edgecdl")
     copy.enroll("crashes", start / "enrolment.json")
-    (start / "project.key").write_bytes(bytes(copy.registry.signing_key()))
+    (start / "project.key").write_bytes(bytes(copy.devices.signing_key()))
     shutil.rmtree(copy.folder)
     (start / "exchange").mkdir()
     with Device.init(start / "state", start / "enrolment.json") as device:

@@ -12,8 +12,8 @@ import click
 import numpy as np
 
 from edgecdl import Project
-from edgecdl.evaluation import evaluate_export
 from edgecdl.fleet import collect, publish, run_cycle
+from edgecdl.model.evaluation import evaluate_export
 from edgecdl.report import write_report
 from edgecdl_runtime import Device
 from edgecdl_runtime.frames.images import Picture

@@ -19,7 +19,7 @@ from PIL import Image
 
 from edgecdl import Project
 from edgecdl.cli.common import PATH
-from edgecdl.listing import read_listing
+from edgecdl.data.listing import read_listing
 from edgecdl_runtime import Classifier
 from tools.common import Tool, markdown_table
 from tools.speed.rivals import RIVALS, SIZE

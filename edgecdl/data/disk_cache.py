@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 
-class Spool:
+class DiskCache:
     """It is indexed as a tensor (M, S, S, 3) is. A mapped file would count as memory once read."""
 
     def __init__(self, size: int, folder: Path | None) -> None:
         self._size, self._count = size, 0
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - closed with the spool
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - closed with the cache
         weakref.finalize(self, self._file.close)
 
     def append(self, pixels: bytes) -> None:

@@ -25,7 +25,7 @@ class Member(Stored):
     revoked: bool = False
 
 
-class Registry:
+class Devices:
     """Hold the project's lock around the methods that write."""
 
     def __init__(self, store: Path) -> None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from edgecdl.data.decoding import Named, decode, distinct
-from edgecdl.data.guard import NO_GROUP
+from edgecdl.data.holdouts import NO_GROUP
+from edgecdl.data.listing import Entry, new_classes, read_listing
 from edgecdl.data.sets import Images, Labelled, fingerprint
-from edgecdl.listing import Entry, new_classes, read_listing
-from edgecdl.registry import Registry
+from edgecdl.store.devices import Devices
 from edgecdl_runtime.errors import ImageError, InputError
 from edgecdl_runtime.formats import pack
 from edgecdl_runtime.frames.folders import VIDEO_SUFFIXES, find_images, is_video
@@ -73,7 +73,7 @@ def read_labelled(path: Path, known: Sequence[str], size: int, scratch: Path) ->
 
 
 def read_unlabelled(
-    paths: Sequence[Path], registry: Registry, size: int, scratch: Path | None
+    paths: Sequence[Path], devices: Devices, size: int, scratch: Path | None
 ) -> Stream:
     """Return the distinct images of folders, files, videos and packs.
 
@@ -88,7 +88,7 @@ def read_unlabelled(
         if file.suffix.lower() in SUFFIXES or is_video(file) or not file.exists():
             statistics.append(None)
             return _video(file, size) if is_video(file) else [(str(file), file)]
-        opened = registry.open_pack(read_file(file, "a pack", pack.MAX_BYTES), str(file))
+        opened = devices.open_pack(read_file(file, "a pack", pack.MAX_BYTES), str(file))
         statistics.append(opened.manifest.statistics)
         return [(f"{file}, sample {number}", data) for number, data in enumerate(opened.samples)]
 

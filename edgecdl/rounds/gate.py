@@ -16,10 +16,10 @@ from scipy.stats import binom
 
 from edgecdl.config import Gate
 
-_WITNESS_RISK = 0.001  # strict, since a witness can share a mistake
+_TEACHER_RISK = 0.001  # strict, since a teacher can share a mistake
 _MAX_OVERTURNED = 0.02  # share of a stream
-_COLLAPSE = 0.5  # share of its breadth that a candidate must keep on held-back images
-_NOTABLE_BREADTH = 0.3  # below this, a few images can halve it
+_COLLAPSE = 0.5  # share of its evenness that a candidate must keep on held-back images
+_NOTABLE_EVENNESS = 0.3  # below this, a few images can halve it
 _PLAIN_DOMAIN_LOSS, _PLAIN_CLASS_LOSS = 0.2, 0.75  # shares of guard images that need no test
 _PLAIN_LOSS_IMAGES = 5
 _FEWEST = 20  # held-back or guard images that can show anything
@@ -40,11 +40,11 @@ class GuardEvidence:
 @dataclass(frozen=True)
 class StreamEvidence:
     guarded: int  # guard images of its domain, in the classes that the candidate predicts
-    breadth: float  # of the candidate's predictions, less a margin if the stream is short
+    evenness: float  # of the candidate's predictions, less a margin if the stream is short
     held_back: int
-    held_back_breadth: tuple[float, float]  # the current version's, then the candidate's
+    held_back_evenness: tuple[float, float]  # the current version's, then the candidate's
     overturned: float  # share of the images that the current version was sure of, now changed
-    witness: tuple[int, int]  # changed predictions where it sides with, and against, the candidate
+    teacher: tuple[int, int]  # changed predictions where it sides with, and against, the candidate
 
 
 def sign_test(wins: int, losses: int) -> float:
@@ -93,16 +93,16 @@ def _loss(title: str, best: _Hits, now: _Hits, risk: float, plain: float) -> Ite
 
 def judge_stream(found: StreamEvidence, config: Gate) -> list[str]:
     reasons = []
-    before, after = found.held_back_breadth
-    if found.held_back >= _FEWEST and before >= _NOTABLE_BREADTH and after < _COLLAPSE * before:
+    before, after = found.held_back_evenness
+    if found.held_back >= _FEWEST and before >= _NOTABLE_EVENNESS and after < _COLLAPSE * before:
         reasons.append("Its predictions on the held-back images collapse onto a few classes.")
     if found.overturned > _MAX_OVERTURNED:
         reasons.append(
             f"It overturns predictions that the current version is sure of, on "
             f"{found.overturned:.0%} of the stream."
         )
-    supported = found.guarded >= _FEWEST or sign_test(*found.witness) < _WITNESS_RISK
-    if found.breadth < config.min_breadth and not supported:
+    supported = found.guarded >= _FEWEST or sign_test(*found.teacher) < _TEACHER_RISK
+    if found.evenness < config.min_breadth and not supported:
         reasons.append(
             "The stream seems to hold only a few of the classes, or none, and nothing shows that "
             "the candidate is better on it. Gather a wider mix, or label some of it for `learn`."

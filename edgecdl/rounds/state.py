@@ -8,7 +8,7 @@ from torch import Tensor
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.methods.jobs import Expert
-from edgecdl.model import Model
+from edgecdl.model.student import Model
 from edgecdl_runtime.statistics.drift import ResidualCovariance
 from edgecdl_runtime.statistics.gmm import Gmm
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from edgecdl.data.sets import Images, Labelled, rank_within_class
-from edgecdl.state import State
+from edgecdl.rounds.state import State
 from edgecdl_export import Built, Check, Evidence, Parity, Source, build
 from edgecdl_runtime.backends.choice import choose
 from edgecdl_runtime.backends.engines import Engines

@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from edgecdl import evidence, gate, memory, methods
-from edgecdl.backbone import Weights
+from edgecdl import methods
 from edgecdl.data.duplicates import Lookalikes, one_of_each
-from edgecdl.data.guard import NO_GROUP, split_guard, split_stream
+from edgecdl.data.holdouts import NO_GROUP, split_guard, split_stream
 from edgecdl.data.sets import Images, Labelled
-from edgecdl.history import Accuracy
-from edgecdl.inference import embed_all, logits_from
 from edgecdl.methods import ranks
 from edgecdl.methods.jobs import AdaptJob, LearnJob
-from edgecdl.model import Witness
-from edgecdl.request import Request
-from edgecdl.state import State
+from edgecdl.model.backbone import Weights
+from edgecdl.model.inference import embed_all, logits_from
+from edgecdl.model.teacher import Teacher
+from edgecdl.rounds import consolidation, evidence, gate
+from edgecdl.rounds.history import Accuracy
+from edgecdl.rounds.request import Request
+from edgecdl.rounds.state import State
 from edgecdl_runtime.errors import InputError
 
 
@@ -35,7 +36,7 @@ def learn(
 ) -> Outcome:
     """Update `state` with labelled images of a domain."""
     name, config = request.domain, request.config
-    memory.take_labels(state, data)
+    consolidation.take_labels(state, data)
     train = _extend_guard(state, request, data, groups)
     _check_new_classes(state, train)
     evidence.note_best(state, config.gate.enabled)
@@ -46,7 +47,7 @@ def learn(
     reasons = gate.judge_guard(guards, config.gate.learn_risk) if config.gate.enabled else []
     if not reasons:
         embeddings = embed_all(state.model, train.images)
-        memory.consolidate(state, name, train, embeddings, config.memory, given=True)
+        consolidation.consolidate(state, name, train, embeddings, config.memory, given=True)
     return Outcome(len(train), len(data) - len(train), _accuracy(state, guards), reasons)
 
 
@@ -67,27 +68,29 @@ def adapt(
     state.domains[name] = replace(state.domain(name), held_back=stream[split.held])
 
     evidence.note_best(state, config.gate.enabled)
-    witness = Witness(model.spec, pretrained).to(model.device)
+    teacher = Teacher(model.spec, pretrained).to(model.device)
     replay, trusted = state.replay(), state.trusted()
-    job = AdaptJob(model, train, weights, witness, replay, trusted, *state.known(), config)
+    job = AdaptJob(model, train, weights, teacher, replay, trusted, *state.known(), config)
     train = ranks.run(methods.ADAPT[request.method], job, request.seed) or train
 
     embeddings = embed_all(model, stream).cpu()
     after = Labelled(stream, logits_from(model, embeddings).argmax(1))
     guards, reasons = evidence.on_guard(state), []
     if before and config.gate.enabled:
-        found = evidence.on_stream(state, name, after, before, witness, config.gate)
+        found = evidence.on_stream(state, name, after, before, teacher, config.gate)
         reasons = gate.judge_guard(guards, config.gate.adapt_risk)
         reasons += gate.judge_stream(found, config.gate)
     if not reasons:
         used = stream.among(train)
-        memory.consolidate(state, name, after[used], embeddings[used], config.memory, given=False)
+        consolidation.consolidate(
+            state, name, after[used], embeddings[used], config.memory, given=False
+        )
     return Outcome(len(train), len(images) - len(train), _accuracy(state, guards), reasons)
 
 
 def verify(state: State, request: Request, data: Labelled) -> Outcome:
     """Add labelled images, which no round has trained on, to a domain's guard set."""
-    memory.take_labels(state, data)
+    consolidation.take_labels(state, data)
     domain = state.domain(request.domain)
     new = data[~data.images.among(state.guard().images)]
     state.domains[request.domain] = replace(domain, guard=Labelled.join([domain.guard, new]))

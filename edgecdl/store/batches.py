@@ -8,7 +8,7 @@ from torch import Tensor
 
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images
-from edgecdl.objects import Objects
+from edgecdl.store.objects import Objects
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.system.records import Key, Series, Stored
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from edgecdl.listing.classes import spelling
+from edgecdl.data.listing.classes import spelling
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.frames.folders import VIDEO_SUFFIXES, is_lost_folder, is_video, visible, walk
 from edgecdl_runtime.frames.images import SUFFIXES

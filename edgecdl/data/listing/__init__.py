@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgecdl.listing.classes import Classes, are_places, new_classes
-from edgecdl.listing.folders import read_folders
-from edgecdl.listing.tables import read_table
+from edgecdl.data.listing.classes import Classes, are_places, new_classes
+from edgecdl.data.listing.folders import read_folders
+from edgecdl.data.listing.tables import read_table
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.frames.folders import find_images
 

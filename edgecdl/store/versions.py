@@ -11,13 +11,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from edgecdl.backbone import Backbone, Weights
 from edgecdl.data.sets import Images, Labelled
-from edgecdl.history import Accuracy, Contents, Refusal, Round, Version
 from edgecdl.methods.jobs import Expert
-from edgecdl.model import Head, Model
-from edgecdl.objects import Objects
-from edgecdl.state import Domain, State
+from edgecdl.model.backbone import Backbone, Weights
+from edgecdl.model.head import Head
+from edgecdl.model.student import Model
+from edgecdl.rounds.history import Accuracy, Contents, Refusal, Round, Version
+from edgecdl.rounds.state import Domain, State
+from edgecdl.store.objects import Objects
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.statistics.drift import ResidualCovariance
 from edgecdl_runtime.statistics.gmm import Gmm

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edgecdl.listing import new_classes, read_listing
+from edgecdl.data.listing import new_classes, read_listing
 from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.classifier import Classifier
 from edgecdl_runtime.errors import ImageError, InputError

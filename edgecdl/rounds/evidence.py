@@ -9,14 +9,14 @@ from torch.nn.functional import normalize
 
 from edgecdl.config import Gate
 from edgecdl.data.sets import Images, Labelled
-from edgecdl.gate import GuardEvidence, StreamEvidence
-from edgecdl.inference import classify, embed_all, logits_of
 from edgecdl.methods.duct import class_centres
-from edgecdl.methods.pseudo_labels import breadth, short_margin
-from edgecdl.model import Model
-from edgecdl.state import State
+from edgecdl.methods.pseudo_labels import evenness, short_margin
+from edgecdl.model.inference import classify, embed_all, logits_of
+from edgecdl.model.student import Model
+from edgecdl.rounds.gate import GuardEvidence, StreamEvidence
+from edgecdl.rounds.state import State
 
-_WITNESSED = 200  # most changed predictions that the witness is asked about, on a narrow stream
+_MOST_ASKED = 200  # most changed predictions that the teacher is asked about, on a narrow stream
 
 
 @dataclass(frozen=True)
@@ -68,21 +68,21 @@ def on_guard(state: State) -> list[GuardEvidence]:
 
 
 def on_stream(
-    state: State, name: str, stream: Labelled, before: Before, witness: Model, config: Gate
+    state: State, name: str, stream: Labelled, before: Before, teacher: Model, config: Gate
 ) -> StreamEvidence:
     """The stream's labels are the candidate's predictions."""
     after, classes = stream.labels, len(state.model.head.classes)
     held, changed = stream.images.among(state.domains[name].held_back), after != before.labels
-    spread = breadth(after, classes, before.weights) - short_margin(len(stream))
-    asked = changed.nonzero()[: _WITNESSED if spread < config.min_breadth else 0, 0]
-    votes = _nearest_class(witness, state.labelled(), stream.images[asked])
+    spread = evenness(after, classes, before.weights) - short_margin(len(stream))
+    asked = changed.nonzero()[: _MOST_ASKED if spread < config.min_breadth else 0, 0]
+    votes = _nearest_class(teacher, state.labelled(), stream.images[asked])
     return StreamEvidence(
         guarded=int(torch.isin(state.domains[name].guard.labels, after).sum()),
-        breadth=spread,
+        evenness=spread,
         held_back=int(held.sum()),
-        held_back_breadth=(breadth(before.labels[held], classes), breadth(after[held], classes)),
+        held_back_evenness=(evenness(before.labels[held], classes), evenness(after[held], classes)),
         overturned=float(((changed & before.sure) * before.weights).double().mean()),
-        witness=(int((votes == after[asked]).sum()), int((votes == before.labels[asked]).sum())),
+        teacher=(int((votes == after[asked]).sum()), int((votes == before.labels[asked]).sum())),
     )
 
 
@@ -91,11 +91,11 @@ def _margins(logits: Tensor) -> Tensor:
     return best - second
 
 
-def _nearest_class(witness: Model, labelled: Labelled, images: Images) -> Tensor:
+def _nearest_class(teacher: Model, labelled: Labelled, images: Images) -> Tensor:
     """Return the class whose centre is nearest to each image; −1 if nothing has a label."""
     if not len(labelled) or not len(images):
         return torch.full((len(images),), -1)
     labels, targets = labelled.labels.unique(return_inverse=True)
-    centres = normalize(class_centres(embed_all(witness, labelled.images).cpu(), targets))
-    nearest: Tensor = labels[(embed_all(witness, images).cpu() @ centres.T).argmax(1)]
+    centres = normalize(class_centres(embed_all(teacher, labelled.images).cpu(), targets))
+    nearest: Tensor = labels[(embed_all(teacher, images).cpu() @ centres.T).argmax(1)]
     return nearest

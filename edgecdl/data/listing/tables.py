@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 
-from edgecdl.listing.classes import WHOLE, spelling
+from edgecdl.data.listing.classes import WHOLE, spelling
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.system.files import read_file
 

@@ -8,8 +8,8 @@ import torch
 
 from edgecdl import methods
 from edgecdl.config import Config
-from edgecdl.history import Kind
-from edgecdl.inference import choose_device
+from edgecdl.model.inference import choose_device
+from edgecdl.rounds.history import Kind
 from edgecdl_runtime.errors import InputError
 
 

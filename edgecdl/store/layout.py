@@ -3,10 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from edgecdl.backbone import fetch
 from edgecdl.config import Config
-from edgecdl.registry import Registry
-from edgecdl.versions import Versions
+from edgecdl.model.backbone import fetch
+from edgecdl.store.devices import Devices
+from edgecdl.store.versions import Versions
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.exchange import absolute
 from edgecdl_runtime.system.files import write_atomically
@@ -33,7 +33,7 @@ def create_project(
         staged.mkdir(mode=0o700)  # it will hold the key, and some of the user's images
         write_atomically(staged / ".gitignore", b"*\n")
         Versions.create(staged, spec, pretrained)
-        Registry(staged).create_key()
+        Devices(staged).create_key()
         if not configured:
             write_atomically(folder / CONFIG_FILE, config.to_toml().encode())
         staged.rename(folder / STORE)

@@ -1,14 +1,9 @@
 """Decide, from what a domain's devices have sent, how they make up one stream. No I/O."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from statistics import median_low
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from edgecdl.config import Cycle
-from edgecdl_runtime.statistics.gmm import Gmm
 from edgecdl_runtime.statistics.summary import Statistics
 
 _FLOOD = 50  # frames, from which a camera can be judged
@@ -39,13 +34,3 @@ def shares(waiting: Mapping[str, int], config: Cycle) -> dict[str, int]:
         taken[name] = int(min(count, cap, room // (len(ordered) - place)))
         room -= taken[name]
     return {name: count for name, count in taken.items() if count}
-
-
-def class_mix(sent: Iterable[Statistics], gmms: Sequence[Gmm], images: int) -> Tensor | None:
-    """Return the distinct frames of each predicted class, if they can speak for so many `images`.
-
-    Only statistics that go with one of the current version's `gmms` count.
-    """
-    usable = [part.distinct for part in sent if any(map(part.frames.is_like, gmms))]
-    counts = np.sum(usable, axis=0, dtype=np.float64)
-    return torch.from_numpy(counts) if counts.sum() >= max(images / 2, 1) else None

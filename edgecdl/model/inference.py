@@ -7,7 +7,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from edgecdl.data.sets import Images
-from edgecdl.model import Model
+from edgecdl.model.student import Model
 from edgecdl_runtime.errors import InputError, NumericalError
 
 _BATCH = 64

@@ -1,8 +1,8 @@
-"""Split a stream into looks, such as day and night, that each hold most of the classes.
+"""Split a stream into conditions, such as day and night, that each hold most of the classes.
 
-Labelled together, the look that the model knows fills every class, and the other drifts into one.
-Less its predicted class's mean, the witness's embedding of an image shows mostly its look. So those
-residuals are cut in two by 2-means, again and again while the halves lie clearly apart.
+Labelled together, the condition that the model knows fills every class, and the other drifts into
+one. Subtracting the predicted class's mean from the teacher's embedding leaves mostly lighting and
+style. 2-means cuts those residuals in two, again and again while the halves lie clearly apart.
 """
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from edgecdl.methods.duct import class_centres
-from edgecdl.methods.pseudo_labels import BROAD, breadth
+from edgecdl.methods.pseudo_labels import BROAD, evenness
 
 _APART = 3.4  # deviations between the halves' means; one Gaussian cut in two gives 2.65
 _BY_CHANCE = 40  # over the number of images: so much further apart may few of them lie
@@ -18,21 +18,23 @@ _FEWEST = 48
 _STEPS = 10
 
 
-def find_looks(witnessed: Tensor, predicted: Tensor, classes: int) -> Tensor:
-    """Return a number for each image (N,), shared by those of one look, given embeddings (N, D)."""
-    looks = torch.zeros_like(predicted)
+def find_conditions(by_teacher: Tensor, predicted: Tensor, classes: int) -> Tensor:
+    """Return the number of each image's condition (N,), given the teacher's embeddings (N, D)."""
+    conditions = torch.zeros_like(predicted)
     if len(predicted) < 2 * _FEWEST:
-        return looks
+        return conditions
     targets = predicted.unique(return_inverse=True)[1]
-    side, apart = _halves(witnessed - class_centres(witnessed, targets)[targets])
+    side, apart = _halves(by_teacher - class_centres(by_teacher, targets)[targets])
     whole = (
-        half.sum() >= _FEWEST and breadth(predicted[half], classes) >= BROAD
+        half.sum() >= _FEWEST and evenness(predicted[half], classes) >= BROAD
         for half in (side, ~side)
     )
     if apart > _APART + _BY_CHANCE / len(predicted) and all(whole):
-        looks[side] = find_looks(witnessed[side], predicted[side], classes)
-        looks[~side] = looks.max() + 1 + find_looks(witnessed[~side], predicted[~side], classes)
-    return looks
+        conditions[side] = find_conditions(by_teacher[side], predicted[side], classes)
+        conditions[~side] = (
+            conditions.max() + 1 + find_conditions(by_teacher[~side], predicted[~side], classes)
+        )
+    return conditions
 
 
 def _halves(residuals: Tensor) -> tuple[Tensor, float]:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from edgecdl.config import Memory
 from edgecdl.data.sets import Labelled
-from edgecdl.inference import embed_all, logits_from
 from edgecdl.methods.consolidation import select_replay, update_gmm
-from edgecdl.state import Domain, State
+from edgecdl.model.inference import embed_all, logits_from
+from edgecdl.rounds.state import Domain, State
 from edgecdl_runtime.statistics.drift import ResidualCovariance
 from edgecdl_runtime.statistics.gmm import Floats
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgecdl.history import now
+from edgecdl.rounds.history import now
 from edgecdl_runtime.errors import StorageError
 from edgecdl_runtime.formats.pack import Condition, Pack, pack_name
 from edgecdl_runtime.statistics.summary import Statistics

@@ -1,0 +1,1 @@
+"""The student and its teacher, and running them over images."""

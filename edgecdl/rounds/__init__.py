@@ -1,0 +1,1 @@
+"""One round, in memory: hold out, train, measure, gate, consolidate. No I/O."""

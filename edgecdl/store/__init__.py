@@ -1,0 +1,1 @@
+"""All that a project keeps on disk."""
