@@ -12,7 +12,7 @@ __all__ = ["EdgecdlError", "Project", "RefusedError"]
 
 
 def __getattr__(name: str) -> object:
-    """Load `Project` on first use: a device has the `edgecdl` command but no torch."""
+    """Load `Project` on first use: a device has the `edgecdl` command but no host extra."""
     if name != "Project":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from edgecdl.project import Project

@@ -86,7 +86,9 @@ class Gate(Section):
 
 
 class Memory(Section):
-    replay_per_class: int = Field(25, ge=0, description="replay images per class and domain")
+    library_images: int = Field(200_000, ge=0, description="most images kept, over all domains")
+    replay_per_class: int = Field(100_000, ge=0, description="most kept of a class in a domain")
+    replay_images: int = Field(2000, ge=1, description="drawn from the library for each round")
     guard_share: float = Field(0.15, ge=0, le=0.5, description="share of labelled images held out")
     guard_per_class: int = Field(30, ge=0, description="most guard images per class and domain")
     held_back_share: float = Field(0.1, ge=0, le=0.5, description="share of a stream held back")
@@ -135,16 +137,23 @@ class Config(Section):
 
     def override(self, **sections: dict[str, Any]) -> "Config":
         """Return a copy with the given keys replaced; None leaves a key as it is."""
-        values = self.model_dump()
+        values = self.model_dump(exclude_unset=True)
         for name, changes in sections.items():
             given = {key: value for key, value in changes.items() if value is not None}
             values[name] = values.get(name, {}) | given
         return _validate(values, "")
 
     def to_toml(self) -> str:
+        """Return the settings that were chosen, with the other keys' defaults as comments."""
         document = tomlkit.document()
         _describe(self, document)
         return document.as_string()
+
+
+def default_line(section: Section, key: str) -> str:
+    """Return the line that would set a key to its default."""
+    field = type(section).model_fields[key]
+    return f"{key} = {tomlkit.item(field.default).as_string()} # {field.description}"
 
 
 def _describe(section: Section, table: Any) -> None:
@@ -153,8 +162,10 @@ def _describe(section: Section, table: Any) -> None:
         if isinstance(value, Section):
             table[key] = tomlkit.table()
             _describe(value, table[key])
-        else:
+        elif key in section.model_fields_set:
             table[key] = tomlkit.item(value).comment(str(field.description))
+        else:
+            table.add(tomlkit.comment(default_line(section, key)))
 
 
 def _validate(values: dict[str, Any], origin: str) -> Config:

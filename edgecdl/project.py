@@ -1,56 +1,33 @@
-"""A project: `edgecdl.toml` and its store. Each round loads, trains and commits."""
+"""A project, as users call it.
+
+What needs torch is imported where it is used, so that a look at a project answers at once.
+"""
 
 import os
-import threading
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from edgecdl.config import Config
-from edgecdl.model.backbone import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
-from edgecdl.model.evaluation import Evaluation, score
-from edgecdl.model.inference import choose_device, classify
-from edgecdl.rounds import round as rounds
-from edgecdl.rounds.history import RefusedError, Round, Version, now
-from edgecdl.rounds.mix import class_mix
-from edgecdl.rounds.request import Request, domain_name
-from edgecdl.rounds.state import State
-from edgecdl.store import exports
-from edgecdl.store.batches import Batches
-from edgecdl.store.devices import Devices
-from edgecdl.store.inbox import Inbox
-from edgecdl.store.inputs import read_entries, read_labelled, read_unlabelled
-from edgecdl.store.layout import CONFIG_FILE, STORE, create_project, exchange_location
-from edgecdl.store.releases import Releases
-from edgecdl.store.versions import Versions
-from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.exchange import Exchange
-from edgecdl_runtime.formats import bundle
+from edgecdl.data.arrivals import Arrivals
+from edgecdl.model.evaluation import Evaluation
+from edgecdl.model.spec import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
+from edgecdl.rounds.history import Edit, Version
+from edgecdl.rounds.naming import domain_name
+from edgecdl.store import forgetting
+from edgecdl.store.classes import ClassInfo, list_classes, merging, removal, renaming
+from edgecdl.store.inputs import read_labelled, read_unlabelled
+from edgecdl.store.layout import Store
 from edgecdl_runtime.formats.card import Precision, Target
-from edgecdl_runtime.system.files import PathLike, check_output, sole_writer, write_atomically
+from edgecdl_runtime.system.files import PathLike
+
+if TYPE_CHECKING:
+    from edgecdl.store.exports import Export
 
 _FIELD = "field"  # the domain of a device that is enrolled without one
 
 
-class Project:
+class Project(Store):
     """An existing project folder; `Project.init` makes a new one."""
-
-    def __init__(self, folder: PathLike = ".") -> None:
-        self.folder = Path(folder)
-        if not (self.folder / CONFIG_FILE).is_file():
-            raise InputError(
-                f"{self.folder} has no {CONFIG_FILE}; run `edgecdl init`, or name the project's "
-                "folder with --project"
-            )
-        self.config = Config.read(self.folder / CONFIG_FILE)
-        self.store = self.folder / STORE
-        self.versions = Versions(self.store)
-        self.devices = Devices(self.store)
-        self.releases = Releases(self.store)
-        self.inbox = Inbox(self.store)
-        self.batches = Batches(self.store)
-        self._writer: int | None = None  # the thread that holds the lock
 
     @classmethod
     def init(
@@ -62,6 +39,8 @@ class Project:
         exchange: str | None = None,
     ) -> "Project":
         """Make a project. It keeps the pretrained weights, so it needs no network afterwards."""
+        from edgecdl.store.creation import create_project
+
         file = Path(weights) if weights else None
         create_project(Path(folder), backbone, image_size, file, exchange)
         return cls(folder)
@@ -80,17 +59,12 @@ class Project:
 
         Return the new current version, or raise `RefusedError` if the gate refuses it.
         """
+        from edgecdl.rounds.request import Request
+        from edgecdl.store.training import run_round
+
         request = Request.of(self.config, "learn", domain, method, epochs, device, seed)
         with self.writing():
-            state = self.versions.load(self.versions.current())
-            head = state.model.head
-            given = read_labelled(Path(data), head.classes, self.image_size, self.store)
-            new_classes = given.classes[len(head.classes) :]
-            head.add_classes(new_classes)
-            state.model.to(request.device)
-            pretrained = self.versions.pretrained()
-            outcome = rounds.learn(state, request, given.data, given.groups, pretrained)
-            return self.conclude(state, request, outcome, given.unreadable, new_classes)
+            return run_round(self, request, read_labelled(self, Path(data), request.domain))
 
     def adapt(
         self,
@@ -103,27 +77,21 @@ class Project:
         seed: int = 0,
     ) -> Version:
         """Run an unlabelled round on folders, images, videos or packs. It ends as `learn` does."""
+        from edgecdl.rounds.request import Request
+        from edgecdl.store.training import run_round
+
         request = Request.of(self.config, "adapt", domain, method, epochs, device, seed)
-        paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
         with self.writing():
-            state = self.versions.load(current := self.existing())
-            stream = read_unlabelled(paths, self.devices, self.image_size, self.store)
-            state.model.to(request.device)
-            gmms = self.releases.gmms(current, state.known()[0])
-            mix = class_mix(stream.statistics, gmms, len(stream.images))
-            images = self.batches.without_random(stream.images)
-            outcome = rounds.adapt(state, request, images, self.versions.pretrained(), mix)
-            return self.conclude(state, request, outcome, stream.unreadable)
+            self.existing()
+            return run_round(self, request, read_unlabelled(self, _paths(data)))
 
     def evaluate(
         self, data: PathLike, *, version: int | None = None, device: str | None = None
     ) -> Evaluation:
         """Score a version, by default the current one, on class folders or a CSV file."""
-        model = self.versions.load(self.existing(version)).model.to(choose_device(device))
-        classes = model.head.classes
-        images, entries, unreadable = read_entries(Path(data), classes, self.image_size, self.store)
-        predicted = [classes[label] for label in classify(model, images).tolist()]
-        return score(classes, [entry.label for entry in entries], predicted, unreadable)
+        from edgecdl.store.scoring import evaluate
+
+        return evaluate(self, Path(data), self.existing(version), device)
 
     def export(
         self,
@@ -132,113 +100,79 @@ class Project:
         precision: Precision = "fp32",
         target: Target | None = None,
         check_with: PathLike | None = None,
-    ) -> exports.Export:
+    ) -> "Export":
         """Write the current version as a signed `.edgecdl` bundle, as `.onnx` or as an `.engine`.
 
         It is first compared with the torch model, on held-out images and those under `check_with`.
         """
-        path, release, extra = Path(output), None, None
-        target = exports.choose_target(path, precision, target)
-        check_output(path)
-        number = self.existing()
-        if check_with:
-            extra = read_unlabelled([Path(check_with)], self.devices, self.image_size, None).images
-        with self.writing() if path.suffix == bundle.SUFFIX else nullcontext():
-            state = self.versions.load(number)
-            built = exports.build_version(state, number, precision, target, extra)
-            if path.suffix == bundle.SUFFIX:
-                release, signed = self.releases.sign(built, self.devices.signing_key())
-                write_atomically(path, signed)
-            else:
-                exports.write_unsigned(path, built)
-        return exports.Export(
-            path, number, release, precision, target, built.int8_layers, built.parity
-        )
+        from edgecdl.store.exports import export
+
+        extra = Path(check_with) if check_with else None
+        return export(self, Path(output), precision, target, extra)
 
     def log(self) -> list[Version]:
-        return [self.versions.record(number) for number in self.versions.numbers()]
+        return self.versions.records()
 
     def revert(self, version: int) -> Version:
-        """Make an earlier or later version current. None is deleted."""
+        """Make an earlier or later version current. No version, image or label is deleted."""
         with self.writing():
-            self.versions.load(version)  # only a whole version may become current
+            record = self.versions.whole(version)
+            for key in record.contents.objects():  # only an undamaged one may become current
+                self.versions.objects.get(key)
             self.versions.make_current(version)
-        return self.versions.record(version)
+        return record
+
+    def classes(self) -> list[ClassInfo]:
+        """List the current version's classes, and any others that the library has labels of."""
+        return list_classes(self)
+
+    def rename_class(self, old: str, new: str) -> Version:
+        with self.writing():
+            return self._edit(renaming(self, old, new))
+
+    def merge_classes(self, names: Sequence[str], into: str) -> Version:
+        """Make these classes one. `into` is one of them, another class or a new name."""
+        with self.writing():
+            return self._edit(merging(self, [names] if isinstance(names, str) else names, into))
+
+    def remove_class(self, name: str) -> Version:
+        """Its images stay in the library, unused, so that `revert` can bring the class back."""
+        with self.writing():
+            return self._edit(removal(self, name))
+
+    def forget_images(self, files: PathLike | Sequence[PathLike]) -> forgetting.Forgotten:
+        """Delete the pictures of these images, folders, videos or packs from the project."""
+        with self.writing():
+            return forgetting.forget_images(self, _paths(files))
+
+    def forget_domain(self, name: str) -> forgetting.Forgotten:
+        with self.writing():
+            return forgetting.forget_domain(self, name)
+
+    def forget_device(self, name: str) -> forgetting.Forgotten:
+        with self.writing():
+            return forgetting.forget_device(self, name)
 
     def enroll(self, name: str, output: PathLike, *, domain: str | None = None) -> None:
         """Admit a device, and write the secret file that `device init` takes."""
-        location = exchange_location(self.folder, self.config)
+        location = self.exchange_location()
         with self.writing():
             self.devices.enroll(name, domain_name(domain or _FIELD), location, Path(output))
 
     def revoke(self, name: str) -> int:
-        """Shut a device out, and withdraw its samples. Return how many were waiting."""
+        """Shut a device out, and withdraw its waiting samples. Return how many those were."""
         with self.writing():
-            if name not in self.devices.members():
-                raise InputError(f"there is no device {name!r}; `edgecdl fleet` lists them")
+            self.devices.check(name)
             waiting = self.inbox.withdraw(name)  # first: once it is revoked, none may remain
             self.devices.revoke(name)
             return waiting
 
-    # What follows serves the fleet, labelling and the report.
+    def _edit(self, edit: Edit) -> Version:
+        from edgecdl.rounds.request import Request
+        from edgecdl.store.training import run_round
 
-    @property
-    def image_size(self) -> int:
-        return self.versions.backbone.image_size
+        return run_round(self, Request.to_edit(self.config, edit), Arrivals(self.pictures()))
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Hold the project's lock. The thread that has it may ask again."""
-        if self._writer == threading.get_ident():
-            yield
-            return
-        with sole_writer(self.store):
-            self._writer = threading.get_ident()
-            try:
-                yield
-            finally:
-                self._writer = None
 
-    def exchange(self) -> Exchange:
-        return Exchange(exchange_location(self.folder, self.config))
-
-    def existing(self, version: int | None = None) -> int:
-        number = self.versions.current() if version is None else version
-        if number is None:
-            raise InputError(
-                "this project has no model yet; run `edgecdl learn DATA --domain NAME` on "
-                "labelled images first"
-            )
-        return number
-
-    def conclude(
-        self,
-        state: State,
-        request: Request,
-        outcome: rounds.Outcome,
-        unreadable: int = 0,
-        new_classes: Sequence[str] = (),
-    ) -> Version:
-        """Record a round: as the current version, or as a refusal, which is then raised."""
-        record = Round(
-            kind=request.kind,
-            domain=request.domain,
-            method=request.method,
-            images=outcome.trained,
-            held_out=outcome.held_out,
-            unreadable=unreadable,
-            new_classes=list(new_classes),
-            seed=request.seed,
-            device=str(state.model.device),
-            seconds=round(time.monotonic() - request.started, 1),
-            finished=now(),
-            config=request.config.model_dump(exclude={"exchange"}),
-            batch=request.batch,
-        )
-        if outcome.reasons:
-            refusal = self.versions.refuse(record, outcome.guard_accuracy, outcome.reasons)
-            raise RefusedError(refusal)
-        version = self.versions.commit(state, record, outcome.guard_accuracy)
-        released = self.releases.versions_in_use(self.inbox.running())
-        self.versions.prune(request.config.memory.versions, {version.parent, *released})
-        return version
+def _paths(data: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))

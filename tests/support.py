@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from subprocess import PIPE
 
@@ -21,8 +22,12 @@ from safetensors.torch import save_file
 
 from edgecdl import Project
 from edgecdl.cli import main
+from edgecdl.data.pictures import fingerprint
 from edgecdl.data.sets import Images, Labelled
+from edgecdl.store import states
+from edgecdl.store.training import open_version
 from edgecdl_runtime import Device
+from edgecdl_runtime.frames.images import prepare
 from edgecdl_runtime.statistics.gmm import Gmm
 from edgecdl_runtime.statistics.summary import Statistics
 
@@ -143,6 +148,40 @@ def new_project(folder, backbone="test_resnet"):
 def configure(project, **sections):
     (project.folder / "edgecdl.toml").write_text(project.config.override(**sections).to_toml())
     return Project(project.folder)
+
+
+def load(project, version):
+    return states.load(project.versions, version)
+
+
+def sets_of(project):
+    """Return the library as the current version sees it."""
+    return open_version(project, project.existing())[1]
+
+
+def labels_of(project):
+    """Return people's labels by their images' keys."""
+    catalogue = project.catalogue()
+    readings = {item.key: catalogue.read(item) for item in catalogue}
+    return {key: reading.name for key, reading in readings.items() if reading.by_person}
+
+
+def key_of(picture):
+    return fingerprint(prepare(picture, SIZE).tobytes())
+
+
+def answer(folder, *sources):
+    """Correct a label export from the class folders that its images came from."""
+    truth = {key_of(path): path.parent.name for root in sources for path in root.rglob("*.png")}
+    for path in list(folder.rglob("*.png")):
+        path.rename(folder / truth[key_of(path)] / path.name)
+    return folder
+
+
+def roles(project, domain=None):
+    """Count the library's images by their role."""
+    kept = [item for item in project.catalogue() if item.has_pixels]
+    return Counter(item.role for item in kept if domain in (None, item.domain))
 
 
 def run(*arguments):

@@ -30,7 +30,7 @@ def call(command, *arguments):
 def test_the_figures_match_a_hand_computed_case():
     matrix = [[0.9, 0.8, 0.1], [1.0, 0.7, 0.2], [0.6, 0.5, 0.7]]
     stages = [
-        Stage(seen=seen, version=seen, refused=[], seconds=1, accuracy=row)
+        Stage(seen=seen, version=seen, refused=[], seconds=1, accuracy=row, balanced=row)
         for seen, row in enumerate(matrix, 1)
     ]
     run = Run(method="any", seed=0, stages=stages)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from edgecdl_runtime.device.allowance import Allowance, burst
 from edgecdl_runtime.device.buffer import MAX_WAITING_PACKS, Buffer
-from edgecdl_runtime.device.selection import OVERHEAD, ROLES, Claim, Sample, Selection
+from edgecdl_runtime.device.selection import OVERHEAD, ROLES, Candidate, Claim, Selection
 from edgecdl_runtime.device.settings import MIB, Settings
 from edgecdl_runtime.formats.pack import Condition, pack_name
 from edgecdl_runtime.frames.thumbnails import CELLS, TOLERANCE, Gallery, alike
@@ -26,7 +26,7 @@ def sample(scene, label="a", role="random", score=0.0, size=100):
     cells = random.integers(-100, 100, CELLS).astype(np.int16) + int(score * TOLERANCE) % TOLERANCE
     image = b"%d %f " % (scene, score) + random.bytes(size)
     key, claim = hashlib.sha256(image).digest(), Claim(label, role, score)
-    return Sample(key, claim, "m", cells, len(image) + OVERHEAD, image=image)
+    return Candidate(key, claim, "m", cells, len(image) + OVERHEAD, image=image)
 
 
 def add(buffer, samples, model="m"):
@@ -35,7 +35,7 @@ def add(buffer, samples, model="m"):
 
 
 def scenes(pack):
-    return sorted(int(image.split()[0]) for image in pack.samples)
+    return sorted(int(sample.image.split()[0]) for sample in pack.samples)
 
 
 samples = st.builds(

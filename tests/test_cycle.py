@@ -13,14 +13,27 @@ from edgecdl import Project
 from edgecdl.config import Cycle
 from edgecdl.fleet import collect, publish, run_cycle
 from edgecdl.fleet.pooling import shares
-from edgecdl.fleet.streams import distinct_images, field_mix
+from edgecdl.fleet.streams import waiting_stream
+from edgecdl.rounds.mix import field_mix
 from edgecdl.store.inbox import Inbox
+from edgecdl.store.library import Library
 from edgecdl_runtime import Device
 from edgecdl_runtime.exchange import Exchange
-from edgecdl_runtime.formats.pack import Pack
+from edgecdl_runtime.formats.pack import Pack, Sample
 from edgecdl_runtime.frames.images import encode
 from edgecdl_runtime.system import files
-from tests.support import CLASSES, SIZE, configure, enrol, feed, frames, program, run, run_json
+from tests.support import (
+    CLASSES,
+    SIZE,
+    configure,
+    enrol,
+    feed,
+    frames,
+    load,
+    program,
+    run,
+    run_json,
+)
 
 DUSK = 0.4
 
@@ -93,7 +106,7 @@ def test_the_class_mix_is_the_fields_and_not_the_buffers(host):
     labels = feed(device := Device(device.state), skewed)
     device.sync()
     collect(host)
-    mix = field_mix(host, host.versions.load(1), distinct_images(host, {"gate": 90}))
+    mix = field_mix(waiting_stream(host, {"gate": 90}), host.releases.gmms(1, load(host, 1).gmm))
     expected = [labels.count(name) / 960 for name in CLASSES]
     np.testing.assert_allclose(mix / mix.sum(), expected, atol=0.01)
     code, found = cycle(host)
@@ -109,7 +122,10 @@ def test_broken_cameras_are_flagged_and_change_nothing(host, published, tmp_path
     send(enrol(host, "black"), black)
     send(enrol(host, "frozen"), frames(4, 1) * 200)
     mad = enrol(host, "mad")  # its buffer lets anything through
-    junk = Pack(mad.pack(tmp_path / "empty.pack").manifest, [*map(encode, black), b"junk"])
+    junk = Pack(
+        mad.pack(tmp_path / "empty.pack").manifest,
+        list(map(Sample, [*map(encode, black), b"junk"])),
+    )
     host.exchange().write("packs/mad.pack", junk.to_bytes(mad.enrolment))
     flagged = run_cycle(host, device="cpu").collected.flagged
     assert {name: fault.split()[0] for name, fault in flagged.items()} == {
@@ -220,7 +236,13 @@ def test_a_cycle_killed_at_any_write_is_finished_by_the_next(host, tmp_path, mon
         monkeypatch.setattr(owner, name, call)
 
     monkeypatch.setattr(files, "rename", dying)
-    for step in ((Inbox, "add"), (Inbox, "tag"), (Inbox, "mark_used"), (Exchange, "remove")):
+    for step in (
+        (Inbox, "add"),
+        (Inbox, "tag"),
+        (Inbox, "mark_used"),
+        (Library, "save"),
+        (Exchange, "remove"),
+    ):
         dying_after(*step)
     for _ in range(30):
         try:

@@ -58,7 +58,7 @@ def test_a_pack_shows_nothing_to_others_and_opens_only_in_its_project(
     device.predict(day / "rows/0.png")
     (sample,) = device.pack(tmp_path / "one.pack").samples
     data = (tmp_path / "one.pack").read_bytes()
-    assert sample[-64:] not in data
+    assert sample.image[-64:] not in data
     assert b"camera" not in data
     assert Devices(project.folder / "store").open_pack(data, "pack").samples == [sample]
     with pytest.raises(FormatError, match="another project"):
@@ -151,14 +151,14 @@ def test_every_class_of_a_skewed_stream_is_kept_in_equal_shares(device, tmp_path
     stream = frames(1, 20, CLASSES[1:]) + frames(2, 400, CLASSES[:1])
     with Device(device.state) as small:
         seen = Counter(feed(small, stream))
-        kept = Counter(map(small.classifier.predict, small.pack(tmp_path / "one.pack").samples))
-    kept = Counter(prediction.label for prediction in kept.elements())
+        samples = small.pack(tmp_path / "one.pack").samples
+        kept = Counter(small.classifier.predict(sample.image).label for sample in samples)
     assert max(seen.values()) > 350
     assert (set(kept), kept.total()) == (set(CLASSES), 30)
     assert max(kept.values()) <= 12
 
 
-def test_samples_are_of_the_region_at_the_models_size_with_no_exif(device, tmp_path):
+def test_samples_are_of_the_region_never_enlarged_and_with_no_exif(device, tmp_path):
     rows, columns = frames(0, 1, ["rows"])[0], frames(0, 1, ["columns"])[0]
     exif = Image.Exif()
     exif[0x010F] = "a camera's maker"
@@ -167,7 +167,7 @@ def test_samples_are_of_the_region_at_the_models_size_with_no_exif(device, tmp_p
         run_json("device", "configure", "--region", region, "--state", device.state)
         assert run_json("device", "run", tmp_path, "--state", device.state)["label"] == label
     for sample, half in zip(device.pack(tmp_path / "p.pack").samples, (rows, columns), strict=True):
-        with Image.open(io.BytesIO(sample)) as image:
+        with Image.open(io.BytesIO(sample.image)) as image:
             assert not image.getexif()
             assert np.abs(np.array(image, int) - half).mean() < 6
 

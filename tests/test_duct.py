@@ -5,7 +5,6 @@ import torch
 from torch.nn.functional import normalize
 
 from edgecdl.config import Config
-from edgecdl.data.sets import Labelled
 from edgecdl.methods import duct
 from edgecdl.methods.jobs import Expert, LearnJob
 from edgecdl.model.backbone import fetch
@@ -33,8 +32,8 @@ def job_for(start, domain, data, **settings):
         model,
         domain,
         data,
-        Labelled.empty(SIZE),
-        torch.empty(0, dtype=torch.bool),
+        data[:0],
+        torch.empty(0),
         pretrained,
         experts,
         config,

@@ -21,7 +21,17 @@ from edgecdl_export.operators import check_for_tensorrt
 from edgecdl_export.parity import Outputs, compare, fault
 from edgecdl_runtime import Classifier
 from edgecdl_runtime.errors import BackendError, InputError, NumericalError
-from tests.support import CLASSES, SIZE, configure, labelled, new_project, other_runtime, run_json
+from tests.support import (
+    CLASSES,
+    SIZE,
+    configure,
+    labelled,
+    load,
+    new_project,
+    other_runtime,
+    run_json,
+    sets_of,
+)
 
 BACKBONES = ["test_resnet", "test_vit"]
 FORMS = ["fp32 cpu", "fp16 cpu", "fp16 tensorrt", "int8 cpu", "int8 tensorrt"]
@@ -42,7 +52,7 @@ def exported(request, projects):
     trained = projects[backbone]
     path = trained.folder / f"{precision}-{target}.onnx"
     trained.export(path, precision=precision, target=target)
-    model = trained.versions.load(1).model
+    model = load(trained, 1).model
     return SimpleNamespace(path=path, precision=precision, target=target, model=model)
 
 
@@ -111,7 +121,7 @@ def test_the_unknown_threshold_and_the_gmm_follow_an_export_that_moves_embedding
     monkeypatch.setattr("edgecdl_export.half.store_in_half", skewed)
     monkeypatch.setattr(sys.modules["edgecdl_export.build"], "fault", lambda *_: None)
     project.export(project.folder / "m.onnx", precision="fp16", target="cpu")
-    state, classifier = project.versions.load(1), Classifier(project.folder / "m.onnx")
+    state, classifier = load(project, 1), Classifier(project.folder / "m.onnx")
     _, embeddings = classifier.backend.run(labelled(7, per_class=60).images.pixels().numpy())
     gmm, centre = classifier.card.gmm, embeddings.mean(0)
     assert np.linalg.norm(gmm.means.mean(0) - centre) < np.linalg.norm(
@@ -129,10 +139,12 @@ def test_an_export_scores_as_its_version_does(learnt, project, dusk, name):
 def test_calibration_covers_every_domain_and_shares_no_image_with_the_check(project, dusk):
     project = configure(project, gate={"enabled": False})
     project.adapt(dusk, "dusk")
-    state = project.versions.load(2)
-    evidence = gather_evidence(state, "int8", state.replay().images)
+    sets, memory = sets_of(project), project.config.memory
+    replay = sets.replay(memory)
+    evidence = gather_evidence(sets, ["day", "dusk"], memory, "int8", replay.data.images)
     calibration = Images.of(torch.from_numpy(evidence.calibration))
-    shares = [calibration.among(part.replay.images).sum() for part in state.domains.values()]
+    own = [replay.data.images[replay.of(name)] for name in ("day", "dusk")]
+    shares = [calibration.among(part).sum() for part in own]
     assert shares == [48, 48]
     assert list(evidence.domains) == ["day", "dusk"]
     for check in (*evidence.domains.values(), *evidence.others.values()):
@@ -143,7 +155,7 @@ def test_calibration_covers_every_domain_and_shares_no_image_with_the_check(proj
 
 
 def test_a_graph_that_disagrees_with_the_torch_model_is_refused(project, monkeypatch):
-    state = project.versions.load(1)
+    state = load(project, 1)
     other = copy.deepcopy(state.model)
     other.mean += 10
     monkeypatch.setattr(sys.modules["edgecdl_export.build"], "streamline", lambda *_: other)

@@ -68,7 +68,7 @@ def test_a_damaged_buffer_stops_nothing(device, day, tmp_path, seed):
     assert (result.exit_code, len(result.stdout.splitlines())) == (0, 90)
     problems = run_json("device", "status", "--state", device.state)["problems"]
     second = device.pack(tmp_path / "second.pack")
-    assert all(device.classifier.predict(sample).label for sample in second.samples)
+    assert all(device.classifier.predict(sample.image).label for sample in second.samples)
     if seed == 0 or problems:
         assert "damaged" in problems[0]
         assert second.manifest.installation != first.manifest.installation

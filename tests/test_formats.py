@@ -14,7 +14,7 @@ from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.formats.archive import MANIFEST, public_key, read_archive, write_archive
 from edgecdl_runtime.formats.bundle import Bundle
 from edgecdl_runtime.formats.enrolment import Enrolment
-from edgecdl_runtime.formats.pack import MAGIC, Condition, Pack, PackManifest
+from edgecdl_runtime.formats.pack import MAGIC, Condition, Pack, PackManifest, Sample
 from tests.support import statistics_of
 
 PROJECT, DEVICE = SigningKey(b"p" * 32), SigningKey(b"d" * 32)
@@ -29,7 +29,7 @@ PACK = Pack(
         condition=Condition(release=1, rejected=None, backend="cpu", problems=[]),
         statistics=statistics_of(np.eye(3), [0, 1, 2]),
     ),
-    [b"one", b"two"],
+    [Sample(b"one"), Sample(b"two", "north", "0123456789abcdef")],
 )
 
 edits = st.lists(
@@ -89,10 +89,14 @@ def test_a_broken_device_cannot_sign_statistics_that_break_their_reader(changes)
         assert statistics.after(statistics).count == 2 * statistics.count
 
 
+def test_a_pack_keeps_each_samples_camera_and_visit():
+    assert open_pack(PACK.to_bytes(ENROLMENT)).samples == PACK.samples
+
+
 def test_a_member_that_names_a_path_is_only_a_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     members = {MANIFEST: PACK.manifest.to_json(), "samples/../escaped": b"x"}
-    assert open_pack(sealed(write_archive(members, DEVICE))).samples == [b"x"]
+    assert open_pack(sealed(write_archive(members, DEVICE))).samples == [Sample(b"x")]
     assert not list(tmp_path.iterdir())
 
 

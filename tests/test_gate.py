@@ -10,7 +10,7 @@ from edgecdl import RefusedError, methods
 from edgecdl.config import Gate
 from edgecdl.methods.pseudo_labels import evenness
 from edgecdl.rounds import evidence, gate
-from tests.support import SIZE, configure, picture, run, run_json, write_domain
+from tests.support import SIZE, configure, load, picture, run, run_json, sets_of, write_domain
 
 SOUND = gate.StreamEvidence(
     guarded=0,
@@ -88,17 +88,18 @@ def test_evenness_matches_hand_computed_cases():
 
 
 def test_a_domain_is_compared_with_its_best_predictions_not_its_latest(project):
-    state = project.versions.load(1)
-    evidence.note_best(state, gated=True)
-    (first,) = evidence.on_guard(state)
+    state = load(project, 1)
+    guards = sets_of(project).guards()
+    evidence.note_best(state, guards, gated=True)
+    (first,) = evidence.on_guard(state, guards)
     state.model.head.rows.data = state.model.head.rows.data.roll(1, 1)
-    evidence.note_best(state, gated=True)
-    (found,) = evidence.on_guard(state)
+    evidence.note_best(state, guards, gated=True)
+    (found,) = evidence.on_guard(state, guards)
     assert found.best.tolist() == first.now.tolist() != found.now.tolist()
 
-    evidence.note_best(state, gated=False)
-    evidence.note_best(state, gated=True)
-    assert evidence.on_guard(state)[0].best.tolist() == found.now.tolist()
+    evidence.note_best(state, guards, gated=False)
+    evidence.note_best(state, guards, gated=True)
+    assert evidence.on_guard(state, guards)[0].best.tolist() == found.now.tolist()
 
 
 def test_a_harmful_candidate_is_refused_recorded_and_not_made_current(project, dusk, monkeypatch):

@@ -1,7 +1,8 @@
 import torch
 
 from edgecdl.config import Memory
-from edgecdl.data.holdouts import NO_GROUP, split_guard, split_stream
+from edgecdl.data.arrivals import NO_GROUP
+from edgecdl.data.holdouts import split_guard, split_stream
 from edgecdl.data.sets import Images, Labelled
 from tests.support import labelled
 
@@ -52,6 +53,15 @@ def test_a_stream_holds_back_its_share_and_trains_on_no_near_duplicate_of_it():
     pixels = labelled(0).images.pixels()
     stream = Images.of(torch.cat([pixels, (pixels.int() + 3).clamp(max=255).byte()]))
     trained = torch.arange(120) < 5
-    result = split_stream(stream, trained, Memory())
+    result = split_stream(stream, torch.full((120,), NO_GROUP), trained, Memory())
     assert result.held.nonzero()[:, 0].tolist() == list(range(5, 17))
     assert (~result.train).nonzero()[:, 0].tolist() == [*range(5, 17), *range(65, 77)]
+
+
+def test_a_stream_holds_back_whole_groups_where_it_can():
+    stream, untrained = labelled(0, per_class=40).images, torch.zeros(120, dtype=torch.bool)
+    visits = torch.arange(120) % 30
+    held = split_stream(stream, visits, untrained, Memory()).held
+    assert visits[held].bincount().tolist() == [4, 4, 4]
+    one_video = torch.zeros(120, dtype=torch.long)
+    assert split_stream(stream, one_video, untrained, Memory()).held.sum() == 12

@@ -11,7 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from edgecdl.data.pictures import Pictures
 from edgecdl.store.inputs import read_entries
+from edgecdl.store.library import Library
 from edgecdl_runtime import ImageError
 from edgecdl_runtime.classifier import attempt
 from edgecdl_runtime.frames.images import prepare
@@ -83,7 +85,10 @@ SAVED = [
 def test_training_and_the_device_see_the_picture_itself(tmp_path, name, image, seen, options):
     (tmp_path / "class").mkdir()
     image.save(path := tmp_path / "class" / name, **options)
-    (trained,) = read_entries(tmp_path, [], SIZE, None)[0].pixels().numpy()
+    pictures = Pictures(SIZE, None, Library(tmp_path))
+    ((key, _),), _ = read_entries(tmp_path, [], pictures, keep=True)
+    (trained,) = pictures.pixels([key])
+    assert np.abs(prepare(pictures.file(key), SIZE).astype(int) - trained).mean() < 2
     with Image.open(path) as opened:
         for picture in (path, path.read_bytes(), opened):
             np.testing.assert_array_equal(prepare(picture, SIZE), trained)

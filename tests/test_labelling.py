@@ -3,22 +3,26 @@ import shutil
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch.nn.functional import normalize
 
-from edgecdl.data.sets import fingerprint
 from edgecdl.fleet import collect, publish
 from edgecdl.labelling.choice import most_useful
 from edgecdl.labelling.handoff import Task, read_answers, write_tasks
-from tests.support import enrol, feed, frames, run, run_json, snapshot
-
-
-def content(path):
-    with Image.open(path) as image:
-        return fingerprint(np.array(image).tobytes())
+from edgecdl_runtime.frames.images import encode
+from tests.support import (
+    enrol,
+    feed,
+    frames,
+    key_of,
+    labels_of,
+    roles,
+    run,
+    run_json,
+    sets_of,
+    snapshot,
+)
 
 
 @pytest.fixture
@@ -27,8 +31,8 @@ def handed(project, dusk, tmp_path):
     folder, where = tmp_path / "to label", ("--project", project.folder)
     found = run_json("label", "export", dusk, "--domain", "dusk", "-n", 12, "-o", folder, *where)
     assert (found["useful"], found["random"]) == (12, 6)
-    truth = {content(path): path.parent.name for path in dusk.rglob("*.png")}
-    return folder, {path: truth[content(path)] for path in folder.rglob("*.png")}
+    truth = {key_of(path): path.parent.name for path in dusk.rglob("*.png")}
+    return folder, {path: truth[key_of(path)] for path in folder.rglob("*.png")}
 
 
 def as_folders(folder, truth):
@@ -50,23 +54,21 @@ def as_label_studio(folder, truth):
 
 @pytest.mark.parametrize("answer", [as_folders, as_label_studio])
 def test_the_random_share_verifies_the_domain_and_the_rest_train(project, handed, answer):
-    expected = {content(path): label for path, label in handed[1].items()}
+    expected = {key_of(path): label for path, label in handed[1].items()}
     result = run_json(
         "label", "import", answer(*handed), "--epochs", 8, "--project", project.folder
     )
     assert (result["images"], result["guard_accuracy"]["dusk"] is None) == (12, False)
-    state = project.versions.load(result["version"])
-    dusk = state.domains["dusk"]
-    assert (len(dusk.guard), state.trained_on(dusk.guard.images).any()) == (6, False)
-    for part in (dusk.guard, dusk.replay):
-        labels = [state.model.head.classes[label] for label in part.labels]
-        assert labels == [expected[key] for key in part.images.fingerprints.tolist()]
+    sets = sets_of(project)
+    guard = sets.guards()["dusk"]
+    assert (len(guard), sets.trained_on(guard.images).any()) == (6, False)
+    assert labels_of(project).items() >= expected.items()
 
 
 def test_a_round_meanwhile_does_not_use_up_the_random_share(project, handed, dusk):
     project.adapt(dusk, "dusk", device="cpu")
     run("label", "import", as_folders(*handed), "--epochs", 1, "--project", project.folder)
-    assert len(project.versions.load(project.existing()).domains["dusk"].guard) == 6
+    assert roles(project, "dusk")["guard"] == 6
 
 
 def test_predictions_are_never_taken_for_labels_and_bad_answers_change_nothing(project, handed):
@@ -102,7 +104,7 @@ def test_images_come_from_the_devices_by_default(project, tmp_path):
 
 def test_any_class_name_survives_the_round_trip(tmp_path):
     names = ["a/b", "..", "50%2F", '<"é">', "__MACOSX", ".hidden", "why?", "$RECYCLE.BIN"]
-    tasks = [Task(frames(0, 1)[0], name, 0.5) for name in names]
+    tasks = [Task(encode(frames(0, 1)[0]), name, 0.5) for name in names]
     write_tasks(tmp_path, "out", "0" * 8, tasks, names, 1)
     assert [answer.label for answer in read_answers(tmp_path, names)] == names
     choices = ElementTree.parse(tmp_path / "label-studio.xml").iter("Choice")

@@ -5,9 +5,9 @@ import torch
 from torch.nn.functional import normalize
 
 from edgecdl.config import Ldaucid
-from edgecdl.methods.consolidation import select_replay
 from edgecdl.methods.ldaucid import PseudoData, sliced_wasserstein, sum_terms
 from edgecdl.model.head import Head
+from edgecdl.rounds.consolidation import typicality
 from edgecdl_runtime.errors import NumericalError
 from edgecdl_runtime.statistics.gmm import Gmm
 
@@ -76,19 +76,12 @@ def test_the_loss_is_the_four_terms_of_equation_4():
     assert loss.item() == pytest.approx(on_draws + 3 * target_shift, rel=0.02)
 
 
-def test_replay_keeps_the_images_nearest_each_class_mean_and_given_labels_first():
-    embeddings = torch.tensor([[0.0], [0.4], [0.5], [1.0], [-0.2], [-0.9]])
-    labels, trusted = torch.tensor([0, 0, 0, 0, 1, 1]), torch.zeros(6, dtype=torch.bool)
+def test_images_rank_by_their_distance_from_their_class_mean_up_to_the_nearest_ten():
+    embeddings = torch.tensor([[0.0], [0.4], [0.5], [1.0], [-0.2], [-0.9], [-0.3]])
+    labels = torch.tensor([0, 0, 0, 0, 1, 1, 1])
     gmm = Gmm.fit("m", embeddings.numpy(), labels.numpy(), 2)
-    kept = select_replay(embeddings, labels, trusted, gmm, per_class=2)
-    assert kept.tolist() == [False, True, True, False, True, True]
-    trusted[3] = True
-    kept = select_replay(embeddings, labels, trusted, gmm, per_class=2)
-    assert kept.tolist() == [False, False, True, True, True, True]
-
-
-def test_past_the_nearest_ten_labelled_replay_images_come_in_the_order_given():
+    assert typicality(embeddings, labels, gmm).tolist() == [2, 1, 0, 3, 1, 2, 0]
     embeddings, labels = torch.linspace(0, 1, 20)[:, None], torch.zeros(20, dtype=torch.long)
-    gmm = Gmm.fit("m", embeddings.numpy(), labels.numpy(), 1)
-    kept = select_replay(embeddings, labels, torch.ones(20, dtype=torch.bool), gmm, per_class=12)
-    assert kept.nonzero()[:, 0].tolist() == [0, 1, *range(5, 15)]
+    ranks = typicality(embeddings, labels, Gmm.fit("m", embeddings.numpy(), labels.numpy(), 1))
+    assert (ranks < 10).nonzero()[:, 0].tolist() == list(range(5, 15))
+    assert ranks.max() == 10

@@ -2,13 +2,23 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
+from edgecdl.config import Memory
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images, Labelled
 from edgecdl_runtime.errors import InputError
-from tests.support import CLASSES, configure, labelled, new_project, run, write_domain
+from tests.support import (
+    CLASSES,
+    configure,
+    labelled,
+    labels_of,
+    new_project,
+    roles,
+    run,
+    sets_of,
+    write_domain,
+)
 
 
 def test_corrected_labels_reach_the_guard_and_replay_sets(project, day, tmp_path):
@@ -17,26 +27,25 @@ def test_corrected_labels_reach_the_guard_and_replay_sets(project, day, tmp_path
     mended = new_project(tmp_path / "mended")
     mended.learn(tmp_path / "swapped", "day")
     mended.learn(day, "day", epochs=20)
-    state, right = mended.versions.load(2), project.versions.load(1)
-    truth = Labelled.join([right.guard(), right.replay()])
-    for stored in (state.guard(), state.replay()):
-        assert stored.images.among(truth.images).any()
-        assert torch.equal(stored.corrected(truth).labels, stored.labels)
+    assert labels_of(mended) == labels_of(project)
+    assert roles(mended) == {"guard": 12, "replay": 78}
 
 
 def test_an_image_that_was_adapted_on_never_becomes_a_guard_image(project, dusk):
     project.adapt(dusk, "dusk")
+    trained = {item.key for item in project.catalogue() if item.trained}
+    project.revert(1)
     project.learn(dusk, "dusk")
-    guard = project.versions.load(3).domains["dusk"].guard
+    guard = sets_of(project).guards()["dusk"]
     assert len(guard)
-    assert not project.versions.load(2).trained_on(guard.images).any()
+    assert not trained & set(guard.images.keys.tolist())
 
 
-def test_pseudo_labelled_images_never_displace_labelled_ones(project, dusk):
-    project.adapt(dusk, "day")
-    before, after = (project.versions.load(number).domains["day"] for number in (1, 2))
-    assert after.trusted.all()
-    assert before.replay.images.among(after.replay.images).all()
+def test_a_model_never_relabels_what_a_person_has_labelled(project, day):
+    before = labels_of(project)
+    configure(project, gate={"enabled": False}).adapt(day, "again")
+    assert labels_of(project) == before
+    assert roles(project, "day") == {"guard": 12, "replay": 78}
 
 
 def test_dim_frames_are_not_taken_for_copies_of_each_other():
@@ -79,13 +88,15 @@ def test_a_near_duplicate_of_a_replay_image_never_becomes_a_guard_image(project,
             pixels = np.array(image)
         pixels[0, 0] ^= 1
         Image.fromarray(pixels).save(path)
-    state = project.versions.load(project.learn(tmp_path / "again", "again", epochs=1).number)
-    assert not Lookalikes(state.guard().images).of(state.replay().images).any()
+    project.learn(tmp_path / "again", "again", epochs=1)
+    sets = sets_of(project)
+    assert not Lookalikes(sets.guard().images).of(sets.replay(Memory()).data.images).any()
 
 
 def test_of_a_stream_that_is_half_known_only_the_new_half_is_trained_on(project, dusk, tmp_path):
     day = write_domain(tmp_path / "more", seed=8, per_class=40)
     version = project.adapt([day, dusk], "dusk", device="cpu")
-    replay = project.versions.load(version.number).domains["dusk"].replay.images.pixels()
+    drawn = sets_of(project).replay(Memory())
+    replay = drawn.data.images[drawn.of("dusk")].pixels()
     assert 70 < version.round.images < 110
     assert (replay.float().mean((1, 2, 3)) < 60).float().mean() > 0.8

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from edgecdl import Project
+from edgecdl.config import Memory
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl_runtime.errors import BusyError, FormatError, NumericalError
 from edgecdl_runtime.system.files import sole_writer
-from tests.support import configure, new_project, snapshot, write_domain
+from tests.support import configure, load, new_project, sets_of, snapshot, write_domain
 
 
 def test_the_same_seed_gives_the_same_version_and_another_seed_does_not(project, dusk):
@@ -31,7 +32,8 @@ def test_rounds_compose_in_any_order_and_earlier_versions_never_change(project, 
     assert [version.parent for version in project.log()] == [None, 1, 2, 3]
     assert project.evaluate(day, version=1) == before
     now = snapshot(project.folder / "store")
-    assert [path.name for path in stored if now[path] != stored[path]] == ["current.json"]
+    changed = {path.name for path in stored if now[path] != stored[path]}
+    assert changed == {"current.json", "library.sqlite"}
 
     project.revert(1)
     assert project.evaluate(day) == before
@@ -43,26 +45,25 @@ def test_duct_adds_its_task_vector_to_the_adapted_backbone(project, dusk):
     project = configure(project, gate={"enabled": False})
     project.adapt(dusk, "dusk", method="ldaucid")
     project.learn(dusk, "evening", method="duct")
-    adapted, merged = project.versions.load(2), project.versions.load(3)
+    adapted, merged = load(project, 2), load(project, 3)
     for name, vector in merged.experts["evening"].task_vector.items():
         start = adapted.model.backbone.get_parameter(name)
         torch.testing.assert_close(merged.model.backbone.get_parameter(name), start + vector)
 
 
 def test_learning_a_domain_again_does_not_grow_the_model(project, tmp_path):
-    first = project.versions.load(1)
+    first = load(project, 1)
     project.learn(write_domain(tmp_path / "more", seed=9), "day")
-    second = project.versions.load(2)
+    second = load(project, 2)
     assert second.model.head.rows.shape == first.model.head.rows.shape
-    assert len(second.replay()) == len(first.replay())
 
 
 def test_guard_images_never_enter_training(project, day):
-    guard = project.versions.load(1).guard()
+    guard = sets_of(project).guard()
     assert guard.labels.bincount().tolist() == [4, 4, 4]
     assert project.log()[0].round.images == 90 - 12
     assert project.adapt(day, "again", method="ldaucid").round.images <= 90 - 12
-    assert not Lookalikes(guard.images).of(project.versions.load(2).replay().images).any()
+    assert not Lookalikes(guard.images).of(sets_of(project).replay(Memory()).data.images).any()
 
 
 def test_a_second_writer_is_told_to_wait(project, dusk):
@@ -111,7 +112,7 @@ def _learn_and_die(folder, data, survives):
 
 def test_a_round_killed_at_any_write_leaves_the_previous_version_current(project, day, dusk):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["edgecdl.project"])
+    context.set_forkserver_preload(["edgecdl.store.training"])
     before = project.evaluate(day)
     for survives in range(20):
         process = context.Process(target=_learn_and_die, args=(project.folder, dusk, survives))
@@ -126,4 +127,4 @@ def test_a_round_killed_at_any_write_leaves_the_previous_version_current(project
     assert project.versions.current() > 1
     assert not list(project.folder.rglob("*.partial"))
     for version in project.log():
-        project.versions.load(version.number)
+        load(project, version.number)

@@ -10,7 +10,7 @@ import torch
 
 from edgecdl import Project
 from edgecdl.fleet import publish
-from tests.support import configure, enrol, feed, frames, free_port, new_project, run_json
+from tests.support import configure, enrol, feed, frames, free_port, load, new_project, run_json
 
 # SGD's step follows the gradient's size, so a wrong average over the ranks shows.
 EXACT = {"precision": "fp32", "optimiser": "sgd"}
@@ -31,11 +31,11 @@ def on_two_ranks(*arguments):
 
 def assert_same_round(project, *arguments):
     two = Project(shutil.copytree(project.folder, project.folder.with_name("two")))
-    start = project.versions.load(project.versions.current()).model.backbone
+    start = load(project, project.versions.current()).model.backbone
     run_json(*arguments, "--device", "cpu", "--project", project.folder)
     on_two_ranks(*arguments, "--device", "cpu", "--project", two.folder)
     assert two.versions.numbers() == project.versions.numbers()
-    alone, shared = (found.versions.load(found.versions.current()) for found in (project, two))
+    alone, shared = (load(found, found.versions.current()) for found in (project, two))
     before, expected, found = (
         torch.nn.utils.parameters_to_vector(backbone.parameters()).detach()
         for backbone in (start, alone.model.backbone, shared.model.backbone)

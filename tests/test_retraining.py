@@ -6,18 +6,18 @@ from edgecdl.config import Config
 from edgecdl.methods.jobs import LearnJob
 from edgecdl.methods.retraining import retrain_head
 from edgecdl.model.inference import classify, embed_all
-from tests.support import configure, labelled
+from tests.support import configure, labelled, load
 
 
 @pytest.mark.parametrize(("share", "mended"), [(0, False), (1, True)])
 def test_retraining_mends_a_head_from_new_and_replayed_images(project, share, mended):
-    model = project.versions.load(1).model
+    model = load(project, 1).model
     rows = model.head.rows.data
     rows[0, 1:] = rows[0, 0] + 0.1 * rows[0, [2, 1]]  # two classes have lost their places
     images, unseen = labelled(5), labelled(6)
     data, replay = images[images.labels < 2], images[images.labels == 2]
     config = Config().override(training={"retraining": share})
-    job = LearnJob(model, "day", data, replay, torch.ones(len(replay), dtype=bool), {}, {}, config)
+    job = LearnJob(model, "day", data, replay, torch.ones(len(replay)), {}, {}, config)
     backbone = [parameter.clone() for parameter in model.backbone.parameters()]
     torch.manual_seed(0)
     retrain_head(job, embed_all(model, data.images), data.labels)
@@ -27,9 +27,9 @@ def test_retraining_mends_a_head_from_new_and_replayed_images(project, share, me
 
 
 def test_the_row_of_a_class_with_no_image_stays(project):
-    model, images = project.versions.load(1).model, labelled(5)
+    model, images = load(project, 1).model, labelled(5)
     data, before = images[images.labels < 2], model.head.get_rows("", torch.arange(3))
-    job = LearnJob(model, "day", data, data[:0], torch.ones(0, dtype=bool), {}, {}, Config())
+    job = LearnJob(model, "day", data, data[:0], torch.ones(0), {}, {}, Config())
     retrain_head(job, embed_all(model, data.images), data.labels)
     moved = (model.head.get_rows("", torch.arange(3)) - before).norm(dim=1)
     assert (moved > 1e-4).tolist() == [True, True, False]
@@ -42,7 +42,7 @@ def test_the_default_learn_merges_its_share_of_the_task_vector(project, dusk):
         return weights(changed.learn(dusk, "dusk", epochs=1).number)
 
     def weights(version):
-        return parameters_to_vector(project.versions.load(version).model.backbone.parameters())
+        return parameters_to_vector(load(project, version).model.backbone.parameters())
 
     whole = learnt(1) - weights(1)
     assert whole.abs().max() > 1e-4
@@ -56,5 +56,5 @@ def test_both_defaults_end_by_retraining(project, day, kind):
         project.revert(1)
         changed = configure(project, training={"retraining": share}, gate={"enabled": False})
         version = getattr(changed, kind)(day, "day", epochs=1)
-        rows.append(project.versions.load(version.number).model.head.rows)
+        rows.append(load(project, version.number).model.head.rows)
     assert not torch.allclose(*rows, atol=1e-3)

@@ -93,7 +93,7 @@ def test_a_playlist_named_as_a_video_reads_no_other_file(device, tmp_path):
 def test_a_round_takes_a_videos_distinct_frames(project, tmp_path):
     pictures = [frame for frame in frames(0, 10) for _ in range(5)]
     video = write_video(tmp_path / "belt.avi", [*pictures, 0 * pictures[0]])
-    assert len(read_unlabelled([video], project.devices, SIZE, None).images) == 10
+    assert len(read_unlabelled(project, [video]).keys) == 10
 
 
 @given(st.text("aZ9@:/?#%&= .", min_size=1), st.sampled_from(["", "/live", ":554/a?b=c"]))

@@ -1,6 +1,7 @@
 """What users stored with a release opens, whole, and goes on working."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,12 +10,14 @@ import pytest
 from edgecdl import Project
 from edgecdl.fleet import collect, publish
 from edgecdl.labelling import import_labels
+from edgecdl.store.versions import Foundation
 from edgecdl_runtime import Device
-from edgecdl_runtime.system.records import SCHEMA
 from tests.stored.describe import describe
-from tests.support import configure, run_json
+from tests.support import configure, load, run_json
 
 STORED = Path(__file__).with_name("stored")
+MOVED = r"/project/versions/\d+/domains/"
+SCHEMA = Foundation.model_fields["schema_number"].default
 
 
 @pytest.fixture(params=range(1, SCHEMA + 1), ids="schema-{}".format)
@@ -37,19 +40,23 @@ def leaves(value, path=""):
 
 
 def test_all_that_was_stored_is_still_there(schema, root):
-    """A later release may add to it, and another processor may round otherwise."""
+    """A later release may add to it, and another processor may round otherwise.
+
+    The images that schema 1 kept inside its versions are followed in `test_migrations`.
+    """
     expected = leaves(json.loads((STORED / f"schema-{schema}.json").read_text()))
+    expected = {path: value for path, value in expected.items() if not re.match(MOVED, path)}
     found = leaves(describe(root))
     assert {path: found.get(path, "lost") for path in expected} == pytest.approx(expected, abs=2e-3)
 
 
 def test_the_project_trains_on_its_pack_its_open_labels_and_its_expert(root):
     project = configure(Project(root / "project"), gate={"enabled": False})
-    before = project.versions.load(project.existing()).experts["brume épaisse"].images
+    before = load(project, project.existing()).experts["brume épaisse"].images
     assert project.adapt(root / "camera.pack", "dusk").round.images == 4
     assert import_labels(project, root / "to-label", epochs=1).round.images == 3
     version = project.learn(root / "images", "brume épaisse", method="duct")
-    assert project.versions.load(version.number).experts["brume épaisse"].images == before + 6
+    assert load(project, version.number).experts["brume épaisse"].images == before + 6
     run_json("report", "-o", root / "report.html", "--project", project.folder)
     assert "brume épaisse" in (root / "report.html").read_text(encoding="utf-8")
 
@@ -58,11 +65,11 @@ def test_the_device_keeps_its_rollback_sends_each_sample_once_and_takes_a_new_re
     project = Project(root / "project")
     with Device(root / "device", "cpu") as device:
         assert device.sync(project.folder / "exchange").installed is None
-        project.revert(3)
+        parent = project.revert(project.versions.record(project.existing()).parent).number
         publish(project)
         assert device.sync(project.folder / "exchange").installed == 3
         collect(project)
         assert (project.inbox.count("camera"), project.inbox.statistics("camera").count) == (9, 9)
         device.sync(project.folder / "exchange")
-        assert (device.status().version, device.status().buffer_samples) == (3, 0)
+        assert (device.status().version, device.status().buffer_samples) == (parent, 0)
         assert device.rollback().release == 1

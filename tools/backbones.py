@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-import tools.baselines  # noqa: F401 - registers ridge
 from edgecdl_runtime import Classifier
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import open_setting, setting_options
@@ -26,7 +25,7 @@ def accuracy(runner: Runner) -> list[float]:
     listing = write_listing(entries, folder / "images.csv")
     project.learn(listing, "all", method="ridge", device=runner.device)
     project.export(folder / "model.onnx")
-    return runner.score(project, folder)
+    return runner.score(project).accuracy
 
 
 def milliseconds(model: Path) -> float:

@@ -10,7 +10,7 @@ import click
 import numpy as np
 from PIL import Image
 
-from edgecdl import Project, RefusedError
+from edgecdl import RefusedError
 from edgecdl.cli.common import PATH
 from edgecdl.data.listing import Entry
 from edgecdl_runtime.frames.folders import find_images
@@ -76,9 +76,9 @@ def streams(setting: Setting, foreign: Path, folder: Path, seed: int) -> Iterato
     yield drawn("noise", grainy(128, 60), [])
 
 
-def trial(project: Project, runner: Runner, stream: Stream, seed: int) -> dict[str, Any]:
+def trial(runner: Runner, folder: Path, stream: Stream, seed: int) -> dict[str, Any]:
     """Adapt version 1 to a stream. Changes are in points, for the version left current."""
-    project.revert(1)
+    project = runner.copy_source(folder, seed)
     try:
         project.adapt(stream.images, "hostile", device=runner.device, seed=seed)
     except RefusedError as error:
@@ -102,10 +102,9 @@ def main(foreign: Path, seed: int, device: str | None, **options: Any) -> None:
     """Learn the first of DOMAINS, then adapt that model to hostile streams made from them all."""
     folder: Path = options["out"] / f"hostile-{seed}"
     runner, rows = Runner(open_setting(**options), options["out"], device), []
-    runner.copy_source(folder, seed)
-    project, saved = Project(folder / "project"), folder / "results.json"
+    saved = folder / "results.json"
     for stream in streams(runner.setting, foreign, folder / "streams", seed):
-        found = remembered(saved, stream.name, trial, project, runner, stream, seed)
+        found = remembered(saved, stream.name, trial, runner, folder, stream, seed)
         verdict = "refused" if found["reasons"] else "accepted"
         changes = ["-" if found[key] is None else f"{found[key]:+}" for key in ("stream", "first")]
         rows.append([stream.name, len(stream.images), verdict, *changes])

@@ -47,7 +47,7 @@ def main(rounds: int, share: float, seed: int, device: str | None, **options: An
     for number in range(len(results) + 2, rounds + 1):
         found = one_round(runner, folder, number, share, seed)
         if number % len(runner.setting.suite.domains) == 0 or number == rounds:
-            found["accuracy"] = runner.score(Project(folder / "project"), folder)
+            found["accuracy"] = runner.score(Project(folder / "project")).accuracy
         log.info("%s", found)
         results.append(found)
         write_atomically(saved, json.dumps(results, indent=1).encode())

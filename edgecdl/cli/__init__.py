@@ -6,7 +6,7 @@ import warnings
 import click
 from PIL.Image import DecompressionBombWarning
 
-from edgecdl.cli import device, fleet, host, label, models, rounds
+from edgecdl.cli import device, fleet, host, label, library, models, rounds
 from edgecdl_runtime.errors import EdgecdlError, MissingExtraError, first_line
 
 
@@ -34,6 +34,7 @@ class _Group(click.Group):
         *models.COMMANDS,
         *fleet.COMMANDS,
         label.label,
+        *library.COMMANDS,
         device.device,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -66,7 +66,7 @@ def trains(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def open_project(folder: Path) -> "Project":
-    from edgecdl.project import Project  # loads torch, which a device lacks
+    from edgecdl.project import Project  # needs the host extra, which a device lacks
 
     return Project(folder)
 

@@ -60,9 +60,13 @@ def revoke(name: str, project: Path, as_json: bool) -> None:
 
     Example: edgecdl revoke gate-1
     """
-    count = open_project(project).revoke(name)
-    text = f"Revoked {name}, and withdrew {count} waiting samples."
-    show(as_json, {"device": name, "withdrawn": count}, text)
+    opened = open_project(project)
+    count, kept = opened.revoke(name), opened.library.count(name)
+    text = (
+        f"Revoked {name}, and withdrew {count} waiting samples.\nThe library has {kept} of its "
+        f"images, which later rounds may train on; `edgecdl forget device {name}` deletes them."
+    )
+    show(as_json, {"device": name, "withdrawn": count, "in_library": kept}, text)
 
 
 @click.command()

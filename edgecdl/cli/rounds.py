@@ -19,6 +19,7 @@ from edgecdl.cli.common import (
 )
 from edgecdl.rounds.history import Refusal, RefusedError, Round, Version
 
+_LABELS_STAY = "People's labels stay in the library, for later rounds, until you `forget` them."
 _domain_option = click.option(
     "--domain", required=True, help="The site, season or camera. May be reused."
 )
@@ -76,7 +77,7 @@ def revert(version: int, project: Path, as_json: bool) -> None:
     Example: edgecdl revert 2
     """
     record = open_project(project).revert(version)
-    show(as_json, _describe(record), f"Version {version} is current.")
+    show(as_json, _describe(record), f"Version {version} is current. {_LABELS_STAY}")
 
 
 def run_round(run: Callable[[], Version], as_json: bool) -> None:
@@ -86,27 +87,47 @@ def run_round(run: Callable[[], Version], as_json: bool) -> None:
         refusal = error.refusal
         verdict = f"The gate refused the candidate, so version {refusal.parent} stays current."
         lines = [verdict, *(f"- {reason}" for reason in refusal.reasons), *_skipped(refusal.round)]
+        if refusal.round.kind == "learn":
+            lines.append(
+                f"Its labels are kept, and join the next labelled round on {refusal.round.domain}. "
+                "If they are wrong, correct them or `edgecdl forget` their images."
+            )
         show(as_json, _describe(refusal), "\n".join(lines))
         raise click.exceptions.Exit(REFUSED) from None
-    made = version.round
-    verdict = f"Version {version.number} is current: " + (
-        f"{made.domain} has {made.held_out} more guard images."
-        if made.kind == "verify"
-        else f"{made.method} on {made.images} images of {made.domain}, in {made.seconds:.0f} s on "
+    lines = [f"Version {version.number} is current{_work(version.round)}", *_notes(version.round)]
+    show(as_json, _describe(version), "\n".join([*lines, _guard(version)]))
+
+
+def _work(made: Round) -> str:
+    if made.kind == "edit":
+        return ". Devices get it with `edgecdl publish`."
+    if made.kind == "verify":
+        return f": all {made.held_out} images of {made.domain} are held out with its guard set."
+    return (
+        f": {made.method} on {made.images} images of {made.domain}, in {made.seconds:.0f} s on "
         f"{made.device}. It held out or left out {made.held_out} more."
     )
-    show(as_json, _describe(version), "\n".join([verdict, *_notes(made), _guard(version)]))
 
 
 def _notes(made: Round) -> Iterator[str]:
     if made.new_classes:
         yield f"New classes: {', '.join(made.new_classes)}"
+    if made.edit:
+        yield f"In every domain, {_edits(made)}; `edgecdl revert` undoes that."
     yield from _skipped(made)
+
+
+def _edits(made: Round) -> str:
+    return ", ".join(
+        f"{old} is now {new}" if new else f"{old} is removed" for old, new in made.edit.items()
+    )
 
 
 def _skipped(made: Round) -> Iterator[str]:
     if made.unreadable:
         yield f"UNREADABLE images skipped: {made.unreadable}"
+    if made.dropped_labels:
+        yield f"LABELLED images over the library's caps, and not kept: {made.dropped_labels}"
 
 
 def _describe(entry: Version | Refusal) -> dict[str, object]:
@@ -130,11 +151,17 @@ def _cells(entry: Version | Refusal, note: str) -> dict[str, object]:
         "version": f"{entry.number}{note}" if isinstance(entry, Version) else "refused",
         "from": entry.parent or "-",
         "round": entry.round.kind,
-        "domain": entry.round.domain,
+        "domain": entry.round.domain or "-",
         "method": entry.round.method,
         "images": entry.round.images,
-        "outcome": _guard(entry) if isinstance(entry, Version) else " ".join(entry.reasons),
+        "outcome": _outcome(entry),
     }
+
+
+def _outcome(entry: Version | Refusal) -> str:
+    if isinstance(entry, Refusal):
+        return " ".join(entry.reasons)
+    return ". ".join(filter(None, [_edits(entry.round), _guard(entry)]))
 
 
 def _guard(version: Version) -> str:

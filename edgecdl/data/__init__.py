@@ -1,1 +1,1 @@
-"""Data sets, and the replay and guard sets drawn from them."""
+"""Listings, decoded sets of images, their duplicates, and what is held out of them."""

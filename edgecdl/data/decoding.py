@@ -1,72 +1,74 @@
-"""Decode each picture once, into a cache."""
+"""Decode each picture once, on all cores."""
 
 import logging
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
-import numpy as np
-import torch
 from tqdm import tqdm
 
-from edgecdl.data.disk_cache import DiskCache
-from edgecdl.data.sets import Images, fingerprint
+from edgecdl.data.pictures import Forms, Pictures
 from edgecdl_runtime.errors import ImageError, InputError
-from edgecdl_runtime.frames.images import Picture, prepare
+from edgecdl_runtime.frames.images import prepare, read_image
+from edgecdl_runtime.frames.thumbnails import Gallery, thumbnail
+from edgecdl_runtime.frames.video import video_frames
 
 _log = logging.getLogger(__name__)
 _CHUNK = 256  # pictures in memory at a time
+_THREADS = min(os.cpu_count() or 1, 16)
+_VIDEO_FRAMES = 1000  # the most that one video gives
 
-Named = tuple[str, Picture | ImageError]  # the error, where it is known already
-
-
-@dataclass(frozen=True)
-class Decoded:
-    images: Images  # its rows follow the pictures' order
-    positions: list[int]  # for each image, its place among the pictures given
-    unreadable: int
+_Tag = TypeVar("_Tag")
+Encoded = Path | bytes | Forms | ImageError  # or what decoding it has given already
 
 
-def decode(pictures: Iterable[Named], size: int, scratch: Path | None) -> Decoded:
-    """Prepare (name, picture) pairs. Those that cannot be read are logged, counted and left out."""
+def decode(
+    pictures: Iterable[tuple[str, Encoded, _Tag]], into: Pictures, *, keep: bool
+) -> tuple[list[tuple[int, _Tag]], int]:
+    """Take (name, picture, tag). Return the readable ones' keys and tags, and the others' number.
 
-    def attempt(named: Named) -> bytes | str:
-        name, picture = named
-        if isinstance(picture, ImageError):
-            return f"{name}: {picture}"
+    Those that cannot be read are logged. With `keep`, each is also made ready for the library.
+    """
+
+    def attempt(named: tuple[str, Encoded, _Tag]) -> Forms | ImageError:
+        picture = named[1]
+        if isinstance(picture, Forms | ImageError):
+            return picture
         try:
-            return prepare(picture, size).tobytes()
+            return Forms.of(read_image(picture), into.size, keep=keep)
         except ImageError as error:
-            return f"{name}: {error}"
+            return error
 
-    prints: list[int] = []
-    positions: list[int] = []
-    unreadable: list[str] = []
+    found, unreadable = [], []
     remaining = iter(tqdm(pictures, "decoding", unit="image", leave=False, disable=None))
-    cache = DiskCache(size, scratch)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         while chunk := list(islice(remaining, _CHUNK)):
-            for result in pool.map(attempt, chunk):
-                if isinstance(result, str):
-                    unreadable.append(result)
-                    continue
-                positions.append(len(prints) + len(unreadable))
-                prints.append(fingerprint(result))
-                cache.append(result)
-    if not prints:
+            for (name, _, tag), result in zip(chunk, pool.map(attempt, chunk), strict=True):
+                if isinstance(result, ImageError):
+                    unreadable.append(f"{name}: {result}")
+                else:
+                    into.add(result)
+                    found.append((result.key, tag))
+    if not found:
         cause = unreadable[0] if unreadable else "the packs or videos hold none"
         raise InputError(f"there is no readable image ({cause}); check the files")
     for problem in unreadable:
         _log.warning("skipped %s", problem)
-    images = Images(cache, torch.arange(len(prints)), torch.tensor(prints))
-    return Decoded(images, positions, len(unreadable))
+    return found, len(unreadable)
 
 
-def distinct(images: Images) -> torch.Tensor:
-    """Return indices that drop exact copies and order the rest by content.
-
-    That order owes nothing to file names or folders, so it can carry no label.
-    """
-    return torch.from_numpy(np.unique(images.fingerprints.numpy(), return_index=True)[1])
+def distinct_frames(video: Path, size: int) -> Iterator[Forms | ImageError]:
+    """Yield a video's distinct frames, spread evenly over it if it has too many."""
+    seen, kept, stride = Gallery(_VIDEO_FRAMES), [], 1
+    try:
+        for number, frame in enumerate(video_frames(video)):
+            if number % stride == 0 and seen.admit(thumbnail(prepare(frame, size))):
+                kept.append(Forms.of(frame, size, keep=True))
+            if len(kept) > _VIDEO_FRAMES:
+                kept, stride = kept[::2], 2 * stride
+    except ImageError as error:
+        yield error
+    yield from kept

@@ -1,35 +1,26 @@
-"""Prepared images in a nameless temporary file, where they take no memory."""
+"""Bytes by key in a nameless temporary file, where they take no memory."""
 
 import os
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
 
 
 class DiskCache:
-    """It is indexed as a tensor (M, S, S, 3) is. A mapped file would count as memory once read."""
+    """It is read, not mapped: a mapped file would count as memory once read."""
 
-    def __init__(self, size: int, folder: Path | None) -> None:
-        self._size, self._count = size, 0
+    def __init__(self, folder: Path | None) -> None:
+        self._places: dict[int, tuple[int, int]] = {}  # length and offset
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - closed with the cache
         weakref.finalize(self, self._file.close)
 
-    def append(self, pixels: bytes) -> None:
-        self._file.write(pixels)
+    def __contains__(self, key: int) -> bool:
+        return key in self._places
+
+    def __setitem__(self, key: int, data: bytes) -> None:
+        self._places[key] = (len(data), self._file.tell())
+        self._file.write(data)
         self._file.flush()
-        self._count += 1
 
-    def __getitem__(self, rows: Tensor) -> Tensor:
-        pixels = np.empty((len(rows), self._size, self._size, 3), np.uint8)
-        for image, row in zip(pixels, rows.tolist(), strict=True):
-            os.preadv(self._file.fileno(), [image.data], row * image.nbytes)
-        return torch.from_numpy(pixels)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another rank gets the pixels themselves."""
-        return torch.as_tensor, (self[torch.arange(self._count)],)
+    def __getitem__(self, key: int) -> bytes:
+        return os.pread(self._file.fileno(), *self._places[key])

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from edgecdl.config import Memory
+from edgecdl.data.arrivals import NO_GROUP
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images, Labelled, rank_within_class
 
-NO_GROUP = -1
 _TRIES_PER_IMAGE = 5  # candidates tried for each wanted guard image, before a class goes short
 
 
@@ -60,8 +60,26 @@ def split_guard(
     return Split(train=~out, held=guard)
 
 
-def split_stream(images: Images, trained: Tensor, config: Memory) -> Split:
-    """Hold back the first of the images that are not `trained` (N,), and their near-duplicates."""
+def split_stream(images: Images, groups: Tensor, trained: Tensor, config: Memory) -> Split:
+    """Hold back the first of the images that are not `trained` (N,), and their near-duplicates.
+
+    Whole groups come first, since only those can later give guard images. A stream of a few long
+    groups, such as one video, gives single images.
+    """
     wanted = min(round(config.held_back_share * len(images)), config.held_back_images)
-    held = ~trained & ((~trained).cumsum(0) <= wanted)
+    held = whole_groups(groups, ~trained, wanted)
+    free = ~trained & ~held
+    held |= free & (free.cumsum(0) <= wanted - held.sum())
     return Split(train=~Lookalikes(images).of(images[held]), held=held)
+
+
+def whole_groups(groups: Tensor, allowed: Tensor, room: int) -> Tensor:
+    """Go through the `allowed` images (N,), taking each with its group while there is `room`."""
+    numbers = torch.where(groups == NO_GROUP, -1 - torch.arange(len(groups)), groups)
+    _, members, sizes = numbers.unique(return_inverse=True, return_counts=True)
+    taken = []
+    for group in dict.fromkeys(members[allowed].tolist()):
+        if (size := int(sizes[group])) <= room:
+            taken.append(group)
+            room -= size
+    return torch.isin(members, members.new_tensor(taken))

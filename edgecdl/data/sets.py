@@ -1,58 +1,79 @@
 """Sets of prepared images. They know no paths, so methods cannot learn anything from a name."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from edgecdl.data.disk_cache import DiskCache
+from edgecdl.data.pictures import Pictures, fingerprint
 from edgecdl_runtime.frames.images import Pixels
+from edgecdl_runtime.frames.thumbnails import CELLS, thumbnail
+
+_CHUNK = 4096  # thumbnails in memory at a time
 
 
-def fingerprint(pixels: bytes) -> int:
-    """Return a hash of an image's prepared pixels, from 0 up to 2**63."""
-    return int.from_bytes(hashlib.sha256(pixels).digest()[:8], "big") >> 1
+class _InMemory:
+    def __init__(self, pixels: Tensor, keys: Tensor) -> None:
+        self._pixels, self._rows = pixels, {key: row for row, key in enumerate(keys.tolist())}
+
+    def pixels(self, keys: Sequence[int]) -> Pixels:
+        return self._pixels.numpy()[[self._rows[key] for key in keys]]
+
+    def thumbnails(self, keys: Sequence[int]) -> NDArray[np.int16]:
+        return np.array(list(map(thumbnail, self.pixels(keys))), np.int16).reshape(-1, CELLS)
 
 
 @dataclass(frozen=True)
 class Images:
-    """A selection of rows from a store of pixels, in memory or in a file."""
+    """A selection of images, by key. Their pixels are read only when they are asked for."""
 
-    store: Tensor | DiskCache  # (M, S, S, 3) uint8
-    rows: Tensor  # (N,) indices into the store
-    fingerprints: Tensor  # (N,)
+    source: Pictures | _InMemory
+    keys: Tensor  # (N,)
 
     @classmethod
-    def of(cls, pixels: Tensor) -> "Images":
-        prints = [fingerprint(image.numpy().tobytes()) for image in pixels]
-        return cls(pixels, torch.arange(len(pixels)), torch.tensor(prints, dtype=torch.long))
+    def at(cls, source: Pictures, keys: Iterable[int]) -> "Images":
+        return cls(source, torch.tensor(list(keys), dtype=torch.long))
+
+    @classmethod
+    def of(cls, pixels: Tensor, keys: Tensor | None = None) -> "Images":
+        """Wrap uint8 pixels (N, S, S, 3)."""
+        if keys is None:
+            keys = torch.tensor([fingerprint(image.numpy().tobytes()) for image in pixels]).long()
+        return cls(_InMemory(pixels, keys), keys)
 
     @classmethod
     def join(cls, sets: Sequence["Images"]) -> "Images":
-        """Copy small sets into one."""
-        pixels = torch.cat([part.pixels() for part in sets])
-        return cls(
-            pixels, torch.arange(len(pixels)), torch.cat([part.fingerprints for part in sets])
-        )
+        """Sets of different sources are copied into memory."""
+        keys = torch.cat([part.keys for part in sets])
+        if all(part.source is sets[0].source for part in sets):
+            return cls(sets[0].source, keys)
+        return cls.of(torch.cat([part.pixels() for part in sets]), keys)
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.keys)
 
     def __getitem__(self, selection: Tensor | slice) -> "Images":
-        return Images(self.store, self.rows[selection], self.fingerprints[selection])
+        return Images(self.source, self.keys[selection])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another rank gets the pixels themselves."""
+        return Images.of, (self.pixels(), self.keys)
 
     def pixels(self) -> Tensor:
-        """Copy the selected images into memory."""
-        return self.store[self.rows]
+        """Copy the selected images into memory, as uint8 (N, S, S, 3)."""
+        return torch.from_numpy(self.source.pixels(self.keys.tolist()))
 
-    def each(self) -> Iterator[Pixels]:
-        return (self.store[row][0].numpy() for row in self.rows[:, None])
+    def thumbnails(self) -> Iterator[NDArray[np.int16]]:
+        """Yield them in order, some thousands at a time."""
+        return (self.source.thumbnails(keys.tolist()) for keys in self.keys.split(_CHUNK))
 
     def among(self, other: "Images") -> Tensor:
         """Return which of these images are also in `other`."""
-        return torch.isin(self.fingerprints, other.fingerprints)
+        return torch.isin(self.keys, other.keys)
 
 
 @dataclass(frozen=True)
@@ -61,13 +82,7 @@ class Labelled:
     labels: Tensor  # (N,) indices into the model's classes
 
     @classmethod
-    def empty(cls, size: int) -> "Labelled":
-        pixels = torch.empty(0, size, size, 3, dtype=torch.uint8)
-        return cls(Images.of(pixels), torch.empty(0, dtype=torch.long))
-
-    @classmethod
     def join(cls, sets: Sequence["Labelled"]) -> "Labelled":
-        """Copy small sets into one."""
         images = Images.join([part.images for part in sets])
         return cls(images, torch.cat([part.labels for part in sets]))
 
@@ -76,12 +91,6 @@ class Labelled:
 
     def __getitem__(self, selection: Tensor | slice) -> "Labelled":
         return Labelled(self.images[selection], self.labels[selection])
-
-    def corrected(self, by: "Labelled") -> "Labelled":
-        """Return this set, with the labels of `by` for the images that it has too."""
-        given = dict(zip(by.images.fingerprints.tolist(), by.labels.tolist(), strict=True))
-        pairs = zip(self.images.fingerprints.tolist(), self.labels.tolist(), strict=True)
-        return Labelled(self.images, self.labels.new_tensor([given.get(*pair) for pair in pairs]))
 
 
 def rank_within_class(labels: Tensor, scores: Tensor) -> Tensor:

@@ -9,8 +9,7 @@ import re
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from edgecdl.fleet.pooling import flag
-from edgecdl.fleet.streams import usable
+from edgecdl.fleet.pooling import flag, usable
 from edgecdl.project import Project
 from edgecdl_runtime.errors import ExchangeError, FormatError
 from edgecdl_runtime.exchange import PACKS, SET_ASIDE, Exchange, receipt_path
@@ -73,8 +72,8 @@ def _take(
             _log.warning("%s stays where it is: %s", origin, failure)
         return None
     # A fair draw, if they are too many. A device sends no junk, unless it is broken.
-    drawn = sorted(opened.samples, key=sha256)[:room]
-    samples = [sample for sample, _ in usable(drawn, project.image_size, Gallery(len(drawn) + 1))]
+    drawn = sorted(opened.samples, key=lambda sample: sha256(sample.image))[:room]
+    samples = list(usable(drawn, project.image_size, Gallery(len(drawn) + 1)))
     device = opened.manifest.device
     fault = flag(opened.manifest.statistics, len(drawn), len(samples))
     if (added := project.inbox.add(pack.Pack(opened.manifest, samples), fault, room)) is None:

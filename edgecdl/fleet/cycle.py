@@ -12,17 +12,16 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Literal
 
-from edgecdl.data.decoding import distinct
-from edgecdl.data.sets import Images
 from edgecdl.fleet.collecting import Collected, collect
 from edgecdl.fleet.pooling import shares
 from edgecdl.fleet.publishing import Published, mirror, publish
-from edgecdl.fleet.streams import distinct_images, field_mix, highest_drift
+from edgecdl.fleet.streams import highest_drift, waiting_stream
 from edgecdl.fleet.trials import obstacles, open_trial, promote
 from edgecdl.project import Project
-from edgecdl.rounds import round as rounds
 from edgecdl.rounds.history import Refusal, RefusedError
 from edgecdl.rounds.request import Request
+from edgecdl.store import states
+from edgecdl.store.training import run_round
 from edgecdl_runtime.errors import EdgecdlError, InputError, NumericalError
 
 _Waiting = Mapping[str, Mapping[str | None, int]]  # samples by device and batch
@@ -81,8 +80,8 @@ def run_cycle(project: Project, **options: Any) -> Cycled:
 def _decide(project: Project, request: Request, waiting: _Waiting) -> Decision:
     config, domain = project.config.cycle, request.domain
     counts = {device: sum(batches.values()) for device, batches in waiting.items()}
-    by_device = distinct_images(project, shares(counts, config))
-    count = sum(map(len, by_device.values()))
+    stream = waiting_stream(project, shares(counts, config))
+    count = len(stream.origins)
     if count < config.min_images:
         reason = f"A round needs {config.min_images} distinct images."
         return Decision(domain, "too few images", count, reasons=[reason])
@@ -91,18 +90,14 @@ def _decide(project: Project, request: Request, waiting: _Waiting) -> Decision:
     if 4 * new < config.min_images:  # or it would try its luck with the gate again and again
         reason = "Too few have come since these were refused."
         return Decision(domain, "too few images", count, reasons=[reason])
-    state = project.versions.load(project.existing())
+    state = states.load(project.versions, project.existing())
     state.model.to(request.device)
-    drift = round(highest_drift(project, state, by_device, refused), 3)
+    drift = round(highest_drift(project, state, stream, refused), 3)
     if drift <= 1:
         return Decision(domain, "no drift", count, drift)
     project.inbox.tag(waiting, str(request.batch))
-    images, mix = Images.join(list(by_device.values())), field_mix(project, state, by_device)
     try:
-        pretrained = project.versions.pretrained()
-        images = project.batches.without_random(images[distinct(images)])
-        outcome = rounds.adapt(state, request, images, pretrained, mix)
-        version = project.conclude(state, request, outcome)
+        version = run_round(project, request, stream)
         return Decision(domain, "accepted", count, drift, version.number)
     except RefusedError as error:
         return Decision(domain, "refused", count, drift, reasons=error.refusal.reasons)

@@ -1,14 +1,27 @@
 """Decide, from what a domain's devices have sent, how they make up one stream. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from statistics import median_low
 
 from edgecdl.config import Cycle
+from edgecdl_runtime.errors import ImageError
+from edgecdl_runtime.formats.pack import Sample
+from edgecdl_runtime.frames.images import prepare
+from edgecdl_runtime.frames.thumbnails import Gallery, thumbnail
 from edgecdl_runtime.statistics.summary import Statistics
 
 _FLOOD = 50  # frames, from which a camera can be judged
 _FEWEST_CHANGES = 2  # one visitor comes, and goes
 _MOST_JUNK = 0.9
+
+
+def usable(samples: Iterable[Sample], size: int, seen: Gallery) -> Iterator[Sample]:
+    """Yield those that are readable, not blank, and like none that has been `seen`."""
+    for sample in samples:
+        with suppress(ImageError):
+            if seen.admit(thumbnail(prepare(sample.image, size))):
+                yield sample
 
 
 def flag(statistics: Statistics | None, samples: int, usable: int) -> str | None:

@@ -48,8 +48,7 @@ def publish(project: Project, to: Collection[str] = ()) -> Published:
         highest = _highest(project, exchange)
         offer = _reusable(project, (version, config.precision, target), highest)
         if offer is None:
-            state = project.versions.load(version)
-            built = exports.build_version(state, version, config.precision, target, None)
+            built = exports.build_version(project, version, config.precision, target, None)
             release, data = releases.sign(built, project.devices.signing_key(), highest)
             write_atomically(releases.bundle(release), data)
             offer = Offer(release=release, sha256=sha256(data), devices=[])

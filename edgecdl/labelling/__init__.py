@@ -1,5 +1,6 @@
 """Choose field images for a person to label, and take the answers back."""
 
-from edgecdl.labelling.steps import export_labels, import_labels
+from edgecdl.labelling.answers import import_labels
+from edgecdl.labelling.questions import export_labels
 
 __all__ = ["export_labels", "import_labels"]

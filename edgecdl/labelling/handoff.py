@@ -1,9 +1,10 @@
 """The folder that a labeller gets, and the two forms in which answers come back.
 
-An image's name carries its batch and its number. The project keeps the pixels, and which images
-were drawn at random, so an answer needs only that name and a class.
+An image's name carries its export's name and its number. The library keeps the pixels, and which
+images were drawn at random, so an answer needs only that name and a class.
 """
 
+import io
 import json
 import logging
 import re
@@ -19,7 +20,6 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from edgecdl.data.listing import Classes
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.frames.folders import find_images
-from edgecdl_runtime.frames.images import Pixels
 from edgecdl_runtime.system.files import read_file
 
 _log = logging.getLogger(__name__)
@@ -44,28 +44,34 @@ tasks.json. When you are done, export as JSON and run:
 
 @dataclass(frozen=True)
 class Task:
-    pixels: Pixels
+    file: bytes  # as the library keeps it
     predicted: str
     confidence: float
 
 
 @dataclass(frozen=True)
 class Answer:
-    batch: str
+    export: str
     number: int
     label: str
 
 
 def write_tasks(
-    folder: Path, name: str, batch: str, tasks: Sequence[Task], classes: Sequence[str], version: int
+    folder: Path,
+    name: str,
+    export: str,
+    tasks: Sequence[Task],
+    classes: Sequence[str],
+    version: int,
 ) -> None:
     """Fill `folder`, which will be called `name`."""
     for label in classes:
         (folder / _folder_name(label)).mkdir(exist_ok=True)
     listed = []
     for number, task in enumerate(tasks):
-        path = f"{_folder_name(task.predicted)}/predicted-{batch}-{number:04}.png"
-        Image.fromarray(task.pixels).save(folder / path)
+        path = f"{_folder_name(task.predicted)}/predicted-{export}-{number:04}.png"
+        with Image.open(io.BytesIO(task.file)) as image:
+            image.save(folder / path)
         result = {"from_name": "label", "to_name": "image", "type": "choices"}
         prediction = {
             "model_version": f"edgecdl version {version}",
@@ -95,14 +101,14 @@ def read_answers(path: Path, known: Sequence[str]) -> list[Answer]:
                 "labelled images to `edgecdl learn`"
             )
         answer = Answer(names[-1][0], int(names[-1][1]), classes.match(label, where))
-        if (other := answers.setdefault((answer.batch, answer.number), answer)) != answer:
+        if (other := answers.setdefault((answer.export, answer.number), answer)) != answer:
             raise InputError(f"{where} is both {other.label!r} and {answer.label!r}; keep one")
     if not answers:
         raise InputError(
             f"{path} holds no labels; the model's predictions do not count, so submit the tasks in "
             "Label Studio and export them as JSON"
         )
-    if len({batch for batch, _ in answers}) > 1:
+    if len({export for export, _ in answers}) > 1:
         raise InputError(f"{path} mixes images of several exports; import them one at a time")
     return sorted(answers.values(), key=lambda answer: answer.number)
 

@@ -40,7 +40,7 @@ def fine_tune(job: LearnJob) -> None:
     _add_missing_rows(trainer, job)
     replayed = config.batch_size // 2 if len(job.replay) else 0
     order = batches(len(job.data), config.batch_size - replayed)
-    replay_order = replay_batches(job.trusted, replayed)
+    replay_order = replay_batches(job.replay_weights, replayed)
     strength = job.config.duct_plus.later_styles if replayed else 1
 
     def loss_at(_: int) -> Tensor:

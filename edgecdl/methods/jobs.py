@@ -29,7 +29,7 @@ class LearnJob:
     domain: str
     data: Labelled
     replay: Labelled
-    trusted: Tensor  # for each replay image, whether the user gave its label
+    replay_weights: Tensor  # how often each replay image is to be drawn
     pretrained: Weights
     experts: dict[str, Expert]  # by domain; updated in place
     config: Config
@@ -42,7 +42,7 @@ class AdaptJob:
     weights: Tensor  # how much of the field's stream each image stands for; 1 on average
     teacher: Teacher
     replay: Labelled
-    trusted: Tensor  # for each replay image, whether the user gave its label
+    replay_weights: Tensor  # how often each replay image is to be drawn
     gmm: Gmm
     covariance: ResidualCovariance
     config: Config

@@ -6,7 +6,7 @@ With φ the backbone, h the head, X_t the unlabelled images, (X_b, Y_b) the repl
     CE(h(Z_p), Y_p) + CE(h(φ(X_b)), Y_b) + λ D(φ(X_t), Z_p) + λ D(φ(X_b), Z_p)
 
 D is the sliced Wasserstein distance. The rest of Algorithm 1, the GMM update and the choice of
-replay images, follows every round of any method and is in `consolidation`.
+replay images, follows every round of any method and is in `rounds.consolidation`.
 """
 
 import torch
@@ -28,7 +28,7 @@ def adapt(job: AdaptJob) -> None:
     trainer = Trainer(model, job.config.training)
     pseudo = PseudoData(job.gmm, model.head, job.config.ldaucid.confidence)
     order = batches(len(job.images), config.batch_size)
-    replay_order = replay_batches(job.trusted, config.batch_size // 2)
+    replay_order = replay_batches(job.replay_weights, config.batch_size // 2)
 
     def loss_at(_: int) -> Tensor:
         images, replay = job.images[next(order)], job.replay[next(replay_order)]

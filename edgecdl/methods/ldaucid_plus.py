@@ -35,7 +35,7 @@ def adapt(job: AdaptJob) -> Images:
     guesser = _Guesser(trainer, job)
     epoch = steps_per_epoch(len(guesser.images), size)
     guessed = guesser.batches(size, epoch)
-    replay_order = replay_batches(job.trusted, size)
+    replay_order = replay_batches(job.replay_weights, size)
 
     def loss_at(_: int) -> Tensor:
         parts = [(next(guessed), own.styles), (job.replay[next(replay_order)], own.replay_styles)]

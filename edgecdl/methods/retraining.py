@@ -26,7 +26,7 @@ def retrain_head(job: LearnJob | AdaptJob, fresh: Tensor, fresh_labels: Tensor) 
     gmm = Gmm.fit("", embeddings.cpu().numpy(), labels.numpy(), len(head.classes))
     deviations = torch.tensor(gmm.smoothed_variances()).to(embeddings).sqrt()
     labels = labels.to(embeddings.device)
-    order, replay_order = batches(count, _BATCH), replay_batches(job.trusted, _BATCH)
+    order, replay_order = batches(count, _BATCH), replay_batches(job.replay_weights, _BATCH)
 
     def loss_on(batch: Tensor) -> Tensor:
         noise = deviations[labels[batch]] * torch.randn_like(embeddings[batch])

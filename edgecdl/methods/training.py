@@ -31,13 +31,13 @@ def batches(count: int, batch_size: int) -> Iterator[Tensor]:
         yield from torch.randperm(count).tensor_split(steps_per_epoch(count, batch_size))
 
 
-def replay_batches(trusted: Tensor, batch_size: int) -> Iterator[Tensor]:
-    """Yield batches of replay indices. Half of each is `trusted`, however many others there are."""
-    pools = [pool for pool in (trusted.nonzero()[:, 0], (~trusted).nonzero()[:, 0]) if len(pool)]
-    orders = [batches(len(pool), math.ceil(batch_size / len(pools))) for pool in pools]
+def replay_batches(weights: Tensor, batch_size: int) -> Iterator[Tensor]:
+    """Yield batches of replay indices, drawn by `weights`; empty ones if there is no replay."""
     while True:
-        parts = [pool[next(order)] for pool, order in zip(pools, orders, strict=True)]
-        yield torch.cat([torch.empty(0, dtype=torch.long), *parts])
+        if len(weights):
+            yield torch.multinomial(weights, batch_size, replacement=True)
+        else:
+            yield torch.empty(0, dtype=torch.long)
 
 
 def steps_per_epoch(count: int, batch_size: int) -> int:

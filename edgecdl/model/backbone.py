@@ -8,42 +8,32 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from edgecdl.model.spec import DEFAULT_IMAGE_SIZE, Backbone
 from edgecdl_runtime.errors import InputError, first_line
-from edgecdl_runtime.system.records import Record
 
 Weights = dict[str, Tensor]
 
-DEFAULT_BACKBONE = "vit_small_patch14_dinov2.lvd142m"
-DEFAULT_IMAGE_SIZE = 224
 _IMAGE_SIZES = range(16, 1025)
 
 
-class Backbone(Record):
-    """What a project fixes for good: the architecture and the input that it expects."""
+def build(backbone: Backbone, weights: Weights) -> nn.Module:
+    network = _create(backbone.name, backbone.image_size)
+    network.load_state_dict(weights)
+    return network
 
-    name: str
-    image_size: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    width: int
 
-    def build(self, weights: Weights) -> nn.Module:
-        network = _create(self.name, self.image_size)
-        network.load_state_dict(weights)
-        return network
-
-    def enlarge(self, network: Any) -> int:
-        """Ready `network` for an input nearer to its pretraining's; return that input's size."""
-        pretraining = timm.models.get_pretrained_cfg(self.name)
-        assert pretraining is not None  # `fetch` checked the name
-        size = min(2 * self.image_size, pretraining.input_size[-1], DEFAULT_IMAGE_SIZE)
-        if size <= self.image_size:
-            return self.image_size
-        if isinstance(network, timm.models.VisionTransformer):
-            network.set_input_size((size, size))
-        elif pretraining.fixed_input_size:
-            return self.image_size
-        return size
+def enlarge(backbone: Backbone, network: Any) -> int:
+    """Ready `network` for an input nearer to its pretraining's; return that input's size."""
+    pretraining = timm.models.get_pretrained_cfg(backbone.name)
+    assert pretraining is not None  # `fetch` checked the name
+    size = min(2 * backbone.image_size, pretraining.input_size[-1], DEFAULT_IMAGE_SIZE)
+    if size <= backbone.image_size:
+        return backbone.image_size
+    if isinstance(network, timm.models.VisionTransformer):
+        network.set_input_size((size, size))
+    elif pretraining.fixed_input_size:
+        return backbone.image_size
+    return size
 
 
 def fetch(name: str, image_size: int, file: Path | None = None) -> tuple[Backbone, Weights]:

@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 
 LOGIT_SCALE = 16.0
 SHARED_BLOCK = ""  # the rows that belong to no one domain
+_SPARE_BLOCK = "\tmerged "  # no domain's name has a tab
 _ABSENT = -1e4  # the logit of a row that a block lacks; finite in half precision
 
 
@@ -52,6 +53,30 @@ class Head(nn.Module):
 
     def get_rows(self, block: str, labels: Tensor) -> Tensor:
         return normalize(self.rows.detach()[self.blocks.index(block), labels], dim=-1)
+
+    def regroup(self, classes: Sequence[str], targets: Sequence[int | None]) -> None:
+        """Give each class's rows to its target among the new `classes`, or drop them.
+
+        A class that gets several keeps them all, in further blocks. So it is predicted exactly
+        where any of them was.
+        """
+        rows, present, names = self.rows.detach(), self.present, self.classes
+        self.classes = list(classes)
+        self.rows, self.present = nn.Parameter(rows[:, :0]), present[:, :0]
+        self._grow()
+        moves = [(old, new) for old, new in enumerate(targets) if new is not None]
+        for old, new in sorted(moves, key=lambda move: names[move[0]] != classes[move[1]]):
+            for block in present[:, old].nonzero()[:, 0].tolist():
+                free = self._spare_block(new) if self.present[block, new] else block
+                self.rows.data[free, new], self.present[free, new] = rows[block, old], True
+
+    def _spare_block(self, label: int) -> int:
+        for block, name in enumerate(self.blocks):
+            if name.startswith(_SPARE_BLOCK) and not self.present[block, label]:
+                return block
+        self.blocks.append(f"{_SPARE_BLOCK}{len(self.blocks)}")
+        self._grow()
+        return len(self.blocks) - 1
 
     def _grow(self) -> None:
         """Make room for every block and class. Torch 2.9 cannot pad a tensor that is empty."""

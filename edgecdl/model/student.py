@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from edgecdl.model.backbone import Backbone, Weights
+from edgecdl.model.backbone import Weights, build
 from edgecdl.model.head import Head
+from edgecdl.model.spec import Backbone
 
 
 class Model(nn.Module):
@@ -23,7 +24,7 @@ class Model(nn.Module):
     def __init__(self, backbone: Backbone, weights: Weights, head: Head | None = None) -> None:
         super().__init__()
         self.spec = backbone
-        self.backbone = backbone.build(weights)
+        self.backbone = build(backbone, weights)
         self.head = head or Head(backbone.width)
         for name, values in (("mean", backbone.mean), ("std", backbone.std)):
             self.register_buffer(name, 255 * torch.tensor(values)[:, None, None], persistent=False)

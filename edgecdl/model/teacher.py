@@ -3,7 +3,8 @@
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from edgecdl.model.backbone import Backbone, Weights
+from edgecdl.model.backbone import Weights, enlarge
+from edgecdl.model.spec import Backbone
 from edgecdl.model.student import Model
 
 
@@ -15,7 +16,7 @@ class Teacher(Model):
 
     def __init__(self, backbone: Backbone, pretrained: Weights) -> None:
         super().__init__(backbone, pretrained)
-        self._size = backbone.enlarge(self.backbone)
+        self._size = enlarge(backbone, self.backbone)
 
     def embed(self, image: Tensor) -> Tensor:
         planes = interpolate(image.permute(0, 3, 1, 2).float(), self._size, mode="bicubic")

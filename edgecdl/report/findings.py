@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 from sklearn.metrics import confusion_matrix
 from torch import Tensor
 
-from edgecdl.data.sets import Images
 from edgecdl.model.inference import classify, embed_all, logits_from
 from edgecdl.project import Project
 from edgecdl.report.charts import Map, class_map
 from edgecdl.rounds.history import Version
+from edgecdl.rounds.sets import Sets
 from edgecdl.rounds.state import State
+from edgecdl.store import states
 from edgecdl_runtime.frames.images import encode, prepare
 from edgecdl_runtime.statistics.gmm import Floats
 
@@ -52,8 +53,8 @@ class Shift:
     after: Map
 
 
-def confusion(state: State, *, images: bool) -> Confusion | None:
-    guard, names = state.guard(), state.model.head.classes
+def confusion(state: State, sets: Sets, *, images: bool) -> Confusion | None:
+    guard, names = sets.guard(), state.model.head.classes
     if not len(guard):
         return None
     predicted = classify(state.model, guard.images)
@@ -74,16 +75,18 @@ def confusion(state: State, *, images: bool) -> Confusion | None:
     )
 
 
-def last_shift(project: Project, state: State) -> Shift | None:
+def last_shift(project: Project, state: State, sets: Sets) -> Shift | None:
     """Return it for the round that made the current weights, if its parent is still whole."""
     version = project.versions.record(project.existing())
     while version.round.kind == "verify" and version.parent:
         version = project.versions.record(version.parent)
     if version.parent is None or project.versions.is_pruned(version.parent):
         return None
-    earlier, domain = project.versions.load(version.parent), state.domain(version.round.domain)
-    stored = Images.join([domain.held_back, domain.guard.images, domain.replay.images])
-    images = stored[:_MAP_IMAGES]
+    if version.round.edit:  # its classes are not its parent's
+        return None
+    earlier, domain = states.load(project.versions, version.parent), version.round.domain
+    own = [item for item in sets.catalogue if item.domain == domain and item.role != "waiting"]
+    images = sets.images(sorted(own, key=lambda item: item.role == "replay"))[:_MAP_IMAGES]
     after = embed_all(state.model, images)
     labels = logits_from(state.model, after).argmax(1).numpy()
     shared = len(earlier.model.head.classes)

@@ -10,6 +10,7 @@ from edgecdl.project import Project
 from edgecdl.report import charts
 from edgecdl.report.findings import confusion, last_shift
 from edgecdl.rounds.history import Version, now
+from edgecdl.store.training import open_version
 from edgecdl_runtime.system.files import PathLike, check_output, write_atomically
 
 
@@ -19,8 +20,9 @@ def write_report(
     """The page holds none of the user's images unless `images` is set."""
     check_output(Path(output))
     current, history = project.versions.record(project.existing()), project.versions.history()
-    state = project.versions.load(current.number)
+    state, sets = open_version(project, current.number)
     state.model.to(choose_device(device))
+    guards = sets.guards()
     environment = Environment(
         loader=PackageLoader("edgecdl.report", "."),
         autoescape=True,
@@ -35,12 +37,12 @@ def write_report(
         made=now(),
         backbone=project.versions.backbone,
         current=current,
-        guards={name: len(domain.guard) for name, domain in state.domains.items()},
+        guards={name: len(guards.get(name, ())) for name in current.guard_accuracy},
         history=history,
         lines=charts.accuracy_lines([entry for entry in history if isinstance(entry, Version)]),
         size=(charts.WIDTH, charts.HEIGHT),
-        confusion=confusion(state, images=images),
-        shift=last_shift(project, state),
+        confusion=confusion(state, sets, images=images),
+        shift=last_shift(project, state, sets),
         devices=roster(project),
         set_aside=project.inbox.set_aside_files(),
     )

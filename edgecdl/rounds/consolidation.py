@@ -1,85 +1,85 @@
-"""Keep what a state remembers in step with its model and with the user's labels."""
+"""What follows every accepted round: the GMM's update, and the ranking of replay images.
+
+These are lines 4 to 7 and 18 to 21 of LDAuCID's Algorithm 1.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from edgecdl.config import Memory
-from edgecdl.data.sets import Labelled
-from edgecdl.methods.consolidation import select_replay, update_gmm
+from edgecdl.data.sets import Images, Labelled, rank_within_class
 from edgecdl.model.inference import embed_all, logits_from
-from edgecdl.rounds.state import Domain, State
+from edgecdl.rounds.catalogue import TYPICAL
+from edgecdl.rounds.sets import Replay, Sets
+from edgecdl.rounds.state import State
 from edgecdl_runtime.statistics.drift import ResidualCovariance
-from edgecdl_runtime.statistics.gmm import Floats
-
-
-def take_labels(state: State, data: Labelled) -> None:
-    """Give stored images that come again their latest label, so that mistakes can be mended."""
-    for name, domain in state.domains.items():
-        state.domains[name] = replace(
-            domain,
-            guard=domain.guard.corrected(data),
-            replay=domain.replay.corrected(data),
-            trusted=domain.trusted | domain.replay.images.among(data.images),
-            held_back=domain.held_back[~domain.held_back.among(data.images)],
-        )
+from edgecdl_runtime.statistics.gmm import Floats, Gmm
 
 
 def consolidate(
-    state: State, name: str, data: Labelled, fresh: Tensor, config: Memory, *, given: bool
+    state: State, sets: Sets, domain: str, data: Labelled, fresh: Tensor, replay: Replay
 ) -> None:
-    """Refit the GMM and all that rests on it to the new model, and choose replay images.
+    """Refit the GMM, and all that rests on it, to the new model.
 
-    `fresh` holds the embeddings of `data`, whose labels are `given` by the user, or else predicted.
+    `data` holds the images of `domain` that the round trained on, and `fresh` their embeddings.
     """
-    model, domain, images, labels = state.model, state.domain(name), data.images, data.labels
-
-    # An image that comes again is labelled afresh, unless the user gave its label.
-    stays = ~domain.replay.images.among(images) | domain.trusted
-    old, old_trusted = domain.replay[stays], domain.trusted[stays]
-    new = ~images.among(old.images)
-    others = [known for other, known in state.domains.items() if other != name]
-    remembered = Labelled.join([old, *(known.replay for known in others)])
-    all_embeddings = torch.cat([fresh.cpu()[new], embed_all(model, remembered.images).cpu()])
-    all_labels = torch.cat([labels[new], remembered.labels])
+    model, new = state.model, ~data.images.among(replay.data.images)
+    known = Labelled.join([data[new], replay.data])
+    embeddings = torch.cat([fresh.cpu()[new], embed_all(model, replay.data.images).cpu()])
     classes = len(model.head.classes)
-    state.gmm = update_gmm(state.gmm, model.digest(), all_embeddings, all_labels, classes)
-    sizes = [int(new.sum()) + len(old), *(len(known.replay) for known in others)]
-    _fit_to_held_out(state, [domain, *others], all_embeddings.split(sizes))
-
-    trusted = torch.cat([torch.full((int(new.sum()),), given), old_trusted])
-    own = slice(len(trusted))
-    kept = select_replay(
-        all_embeddings[own], all_labels[own], trusted, state.gmm, config.replay_per_class
-    )
-    from_new, from_old = kept.split([int(new.sum()), len(old)])
-    state.domains[name] = replace(
-        domain,
-        replay=Labelled.join([data[new][from_new], old[from_old]]),
-        trusted=trusted[kept],
-        trained=torch.cat([domain.trained, images.fingerprints]).unique(),
-    )
+    state.gmm = update_gmm(state.gmm, model.digest(), embeddings, known.labels, classes)
+    members = [
+        torch.cat([torch.full((int(new.sum()),), name == domain), replay.of(name)])
+        for name in state.domains
+    ]
+    held_out = list(sets.held_out(state.domains).values())
+    _fit_to_held_out(state, [embeddings[own] for own in members], held_out)
+    for own in members:
+        ranks = typicality(embeddings[own], known.labels[own], state.gmm)
+        for item, rank in zip(sets.items(known.images[own]), ranks.tolist(), strict=True):
+            if item.rank != rank:
+                sets.catalogue.update([item.key], rank=rank)
 
 
-def _fit_to_held_out(state: State, domains: list[Domain], trained: Sequence[Tensor]) -> None:
-    """Set what `unknown` and drift are judged by. The GMM was fitted to `trained`."""
+def update_gmm(
+    old: Gmm | None, model: str, embeddings: Tensor, labels: Tensor, classes: int
+) -> Gmm:
+    """Refit the GMM (Eq. 2). A class with no image at all keeps its old Gaussian."""
+    new = Gmm.fit(model, embeddings.numpy(), labels.numpy(), classes)
+    if old is not None:
+        lacking = np.flatnonzero(new.counts[: len(old.counts)] == 0)
+        new.counts[lacking] = old.counts[lacking]
+        new.means[lacking] = old.means[lacking]
+        new.variances[lacking] = old.variances[lacking]
+    return new
+
+
+def typicality(embeddings: Tensor, labels: Tensor, gmm: Gmm) -> Tensor:
+    """Mean of features: return each image's place by distance from its class's mean.
+
+    Past the nearest few they all rank alike: typical images alone do not hold a boundary in place.
+    """
+    distances = (embeddings - torch.from_numpy(gmm.means)[labels]).square().sum(1)
+    return rank_within_class(labels, distances).clamp(max=TYPICAL)
+
+
+def _fit_to_held_out(state: State, trained: Sequence[Tensor], held_out: Sequence[Images]) -> None:
+    """Set what `unknown` and drift are judged by, from each domain's two sets."""
     model, gmm = state.model, state.gmm
     assert gmm is not None
-    unseen = [
-        torch.cat([embed_all(model, known.guard.images), embed_all(model, known.held_back)]).cpu()
-        for known in domains
-    ]
-    state.unknown_above = gmm.unknown_threshold(
-        part.numpy() for part in (torch.cat(list(trained)), *unseen)
-    )
+    unseen = [embed_all(model, images).cpu() for images in held_out]
 
     def residuals(embeddings: Tensor) -> Floats:
         predicted = logits_from(model, embeddings).argmax(1)
         found: Floats = embeddings.numpy() - gmm.means[predicted.numpy()]
         return found
 
-    state.covariance = ResidualCovariance.fit(
-        list(map(residuals, trained)), list(map(residuals, unseen))
-    )
+    if any(map(len, [*trained, *unseen])):  # an edit of the classes may have no image to go by
+        parts = (torch.cat(list(trained)), *unseen)
+        state.unknown_above = gmm.unknown_threshold(part.numpy() for part in parts)
+    if any(map(len, trained)):
+        state.covariance = ResidualCovariance.fit(
+            list(map(residuals, trained)), list(map(residuals, unseen))
+        )

@@ -6,9 +6,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from edgecdl_runtime.errors import EdgecdlError
-from edgecdl_runtime.system.records import Key, Record, Stored
+from edgecdl_runtime.system.records import Key, Record, Stored, schema
 
-Kind = Literal["learn", "adapt", "verify"]  # the last only adds guard images
+Kind = Literal["learn", "adapt", "verify", "edit"]  # the last two change guard images or classes
+Edit = dict[str, str | None]  # each changed class's new name; None if it is removed
 Accuracy = dict[str, float | None]  # by domain; None where it has no guard images
 
 
@@ -26,6 +27,8 @@ class Round(Record):
     finished: str  # UTC, ISO 8601
     config: dict[str, Any]
     batch: str | None  # names the inbox's samples that a cycle gave it
+    edit: Edit = Field(default_factory=dict)
+    dropped_labels: int = 0  # images that a person labelled, and that the library's caps put out
 
 
 class Contents(Record):
@@ -36,7 +39,7 @@ class Contents(Record):
     head: Key
     gmm: Key
     covariance: Key = Field(alias="scatter")
-    domains: dict[str, Key]
+    domains: dict[str, Key]  # the best predictions on their guard images
     experts: dict[str, Key]
 
     def objects(self) -> set[str]:
@@ -45,6 +48,7 @@ class Contents(Record):
 
 
 class Version(Stored):
+    schema_number: int = schema(2)
     number: int
     parent: int | None
     round: Round
@@ -53,6 +57,7 @@ class Version(Stored):
 
 
 class Refusal(Stored):
+    schema_number: int = schema(2)
     parent: int | None  # the version that stayed current
     after: int  # the highest version at the time
     round: Round

@@ -1,15 +1,16 @@
 """What a round is asked to do, checked before any work is done."""
 
 import time
-import unicodedata
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 
 from edgecdl import methods
 from edgecdl.config import Config
 from edgecdl.model.inference import choose_device
-from edgecdl.rounds.history import Kind
+from edgecdl.rounds.history import Edit, Kind
+from edgecdl.rounds.naming import domain_name
 from edgecdl_runtime.errors import InputError
 
 
@@ -21,6 +22,8 @@ class Request:
     config: Config
     seed: int
     device: torch.device
+    epochs: int | None = None  # if they were given as an option
+    edit: Edit = field(default_factory=dict)
     batch: str | None = None  # names the inbox's samples that a cycle gives it
     started: float = field(default_factory=time.monotonic)
 
@@ -28,7 +31,7 @@ class Request:
     def of(
         cls,
         config: Config,
-        kind: Kind,
+        kind: Literal["learn", "adapt"],
         domain: str,
         method: str | None = None,
         epochs: int | None = None,
@@ -36,17 +39,12 @@ class Request:
         seed: int = 0,
     ) -> "Request":
         """Options that are given override the `config`."""
-        if kind != "verify":
-            config = config.override(**{kind: {"method": method, "epochs": epochs}})
-            method = getattr(config, kind).method
-            if method not in (known := methods.LEARN if kind == "learn" else methods.ADAPT):
-                raise InputError(
-                    f"there is no method {method!r} here; choose from {', '.join(known)}"
-                )
-        return cls(kind, domain_name(domain), method or "none", config, seed, choose_device(device))
+        config = config.override(**{kind: {"method": method, "epochs": epochs}})
+        method = str(getattr(config, kind).method)
+        if method not in (known := methods.LEARN if kind == "learn" else methods.ADAPT):
+            raise InputError(f"there is no method {method!r} here; choose from {', '.join(known)}")
+        return cls(kind, domain_name(domain), method, config, seed, choose_device(device), epochs)
 
-
-def domain_name(name: str) -> str:
-    if not name.strip() or not name.isprintable():
-        raise InputError(f"the domain name {name!r} is empty or has control characters; change it")
-    return unicodedata.normalize("NFC", name.strip())
+    @classmethod
+    def to_edit(cls, config: Config, edit: Edit) -> "Request":
+        return cls("edit", "", "none", config, 0, choose_device(None), edit=edit)

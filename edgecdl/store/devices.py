@@ -71,6 +71,10 @@ class Devices:
     def admitted(self) -> dict[str, Member]:
         return {name: member for name, member in self.members().items() if not member.revoked}
 
+    def check(self, name: str) -> None:
+        if name not in self.members():
+            raise InputError(f"there is no device {name!r}; `edgecdl fleet` lists them")
+
     def revoke(self, name: str) -> None:
         member = Member.read(self._member(name))
         write_atomically(self._member(name), member.model_copy(update={"revoked": True}).to_json())

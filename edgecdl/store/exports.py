@@ -1,5 +1,6 @@
 """Choose the images that an export is calibrated on and checked with, and build it."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -8,8 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgecdl.config import Memory
 from edgecdl.data.sets import Images, Labelled, rank_within_class
-from edgecdl.rounds.state import State
+from edgecdl.rounds.sets import Replay, Sets
+from edgecdl.store.inputs import read_unlabelled
+from edgecdl.store.layout import Store
+from edgecdl.store.training import open_version
 from edgecdl_export import Built, Check, Evidence, Parity, Source, build
 from edgecdl_runtime.backends.choice import choose
 from edgecdl_runtime.backends.engines import Engines
@@ -18,7 +23,7 @@ from edgecdl_runtime.backends.tensorrt import TensorRT, describe_machine
 from edgecdl_runtime.errors import BackendError, InputError
 from edgecdl_runtime.formats import bundle
 from edgecdl_runtime.formats.card import ENGINE_SUFFIX, Precision, Target, card_beside
-from edgecdl_runtime.system.files import write_atomically
+from edgecdl_runtime.system.files import check_output, write_atomically
 
 _SUFFIXES = (bundle.SUFFIX, ".onnx", ENGINE_SUFFIX)
 _CALIBRATION_IMAGES = 96  # or one of each domain, if there are more
@@ -61,18 +66,42 @@ def choose_target(path: Path, precision: Precision, target: Target | None) -> Ta
     return target
 
 
+def export(
+    store: Store, path: Path, precision: Precision, asked: Target | None, check_with: Path | None
+) -> Export:
+    target, release, extra = choose_target(path, precision, asked), None, None
+    check_output(path)
+    version = store.existing()
+    if check_with:
+        given = read_unlabelled(store, [check_with], keep=False)
+        extra = Images.at(given.pictures, given.keys)
+    with store.writing() if path.suffix == bundle.SUFFIX else nullcontext():
+        built = build_version(store, version, precision, target, extra)
+        if path.suffix == bundle.SUFFIX:
+            release, signed = store.releases.sign(built, store.devices.signing_key())
+            write_atomically(path, signed)
+        else:
+            write_unsigned(path, built)
+    return Export(path, version, release, precision, target, built.int8_layers, built.parity)
+
+
 def build_version(
-    state: State, version: int, precision: Precision, target: Target, extra: Images | None
+    store: Store, version: int, precision: Precision, target: Target, extra: Images | None
 ) -> Built:
+    state, sets = open_version(store, version)
     model, (gmm, covariance) = state.model, state.known()
     classes, size = model.head.classes, model.spec.image_size
     source = Source(model, version, classes, size, gmm, covariance, state.unknown_above)
-    return build(source, gather_evidence(state, precision, extra), precision, target)
+    evidence = gather_evidence(sets, list(state.domains), store.config.memory, precision, extra)
+    return build(source, evidence, precision, target)
 
 
-def gather_evidence(state: State, precision: Precision, extra: Images | None) -> Evidence:
+def gather_evidence(
+    sets: Sets, domains: list[str], config: Memory, precision: Precision, extra: Images | None
+) -> Evidence:
     """Calibrate on replay images, and check on held-out ones. FP32 needs no calibration."""
-    calibration = _calibration(state)
+    replay = sets.replay(config)
+    calibration = _calibration(replay)
     if precision == "fp32":
         calibration = calibration[:0]
 
@@ -84,12 +113,12 @@ def gather_evidence(state: State, precision: Precision, extra: Images | None) ->
             for name, part in cut.items()
         }
 
-    held = {}
-    for name, domain in state.domains.items():
-        parts = [domain.guard, _unlabelled(domain.held_back)]
-        if precision == "fp32" and not any(map(len, parts)):
-            parts.append(_unlabelled(domain.replay.images))
-        held[name] = Labelled.join(parts)
+    guards, held = sets.guards(), {}
+    for name, images in sets.held_out(dict.fromkeys([*domains, *guards])).items():
+        guard = guards.get(name, _unlabelled(images[:0]))
+        held[name] = Labelled.join([guard, _unlabelled(images[~images.among(guard.images)])])
+        if precision == "fp32" and not len(images):
+            held[name] = _unlabelled(replay.data.images[replay.of(name)])
     given = {} if extra is None else {"(check-with)": _unlabelled(extra)}
     evidence = Evidence(calibration.pixels().numpy(), checks(held), checks(given))
     if not evidence.domains and not evidence.others:
@@ -111,12 +140,12 @@ def write_unsigned(path: Path, built: Built) -> None:
     write_atomically(path, engine)
 
 
-def _calibration(state: State) -> Images:
+def _calibration(replay: Replay) -> Images:
     """Return replay images, with the domains taking turns, and the classes within each."""
-    replays = [domain.replay for domain in state.domains.values()]
-    turns = torch.cat([_turns(replay.labels) for replay in replays])
-    count = max(_CALIBRATION_IMAGES, len(replays))
-    return state.replay().images[turns.argsort(stable=True)[:count]]
+    turns, domains = torch.empty_like(replay.data.labels), set(replay.domains)
+    for members in map(replay.of, domains):
+        turns[members] = _turns(replay.data.labels[members])
+    return replay.data.images[turns.argsort(stable=True)[: max(_CALIBRATION_IMAGES, len(domains))]]
 
 
 def _turns(labels: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """What the devices have sent: `inbox.sqlite`. Hold the project's lock around what writes.
 
 A pack is stored in one transaction with its name, so it counts once however often it comes.
-Samples that a round has used stay, for labelling, until their device's newer ones need the room.
+A sample that a round has used is the library's from then on. Only its hash stays here.
 """
 
 import hashlib
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +14,14 @@ from typing import Any
 
 from edgecdl.rounds.history import now
 from edgecdl_runtime.errors import StorageError
-from edgecdl_runtime.formats.pack import Condition, Pack, pack_name
+from edgecdl_runtime.formats.pack import MAIN_CAMERA, Condition, Pack, Sample, pack_name
 from edgecdl_runtime.statistics.summary import Statistics
-from edgecdl_runtime.system.database import transaction
+from edgecdl_runtime.system.database import compact, transaction
 from edgecdl_runtime.system.files import sha256
 
 _RECEIPTS = 64  # names in each, which is more than can wait on a device
-_TABLES = """
+_SCHEMAS = (
+    """
 CREATE TABLE packs (
     number INTEGER PRIMARY KEY, device TEXT, installation TEXT, counter INTEGER, name TEXT,
     digest TEXT, empty INTEGER, UNIQUE (device, installation, counter, digest));
@@ -35,7 +36,12 @@ CREATE TRIGGER together AFTER DELETE ON samples
 CREATE TABLE devices (
     name TEXT PRIMARY KEY, contact TEXT, condition BLOB, drift REAL, flag TEXT, statistics BLOB);
 CREATE TABLE set_aside (number INTEGER PRIMARY KEY AUTOINCREMENT, time TEXT, reason TEXT)
-"""
+""",
+    f"""
+ALTER TABLE samples ADD COLUMN camera TEXT DEFAULT '{MAIN_CAMERA}';
+ALTER TABLE samples ADD COLUMN visit TEXT
+""",
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,14 @@ class Contact:
     condition: Condition
     drift: float | None  # the highest in its last pack that had frames
     flag: str | None  # why its camera seems broken
+
+
+@dataclass(frozen=True)
+class Held:
+    number: int
+    device: str
+    used: bool
+    sample: Sample
 
 
 @dataclass(frozen=True)
@@ -127,13 +141,23 @@ class Inbox:
         rows = self._rows(query, device, model)
         return float(max((peak for batch, peak in rows if batch not in refused), default=0))
 
-    def samples(self, device: str, limit: int, *, used_too: bool = False) -> list[bytes]:
-        """Return the newest first."""
+    def samples(self, device: str, limit: int) -> list[Sample]:
+        """Return those that wait, the newest first."""
         query = (
-            "SELECT image FROM samples JOIN images USING (number) WHERE device = ? AND used <= ? "
-            "ORDER BY number DESC LIMIT ?"
+            "SELECT image, camera, visit FROM samples JOIN images USING (number) "
+            "WHERE device = ? AND NOT used ORDER BY number DESC LIMIT ?"
         )
-        return [image for (image,) in self._rows(query, device, used_too, limit)]
+        return [Sample(*row) for row in self._rows(query, device, limit)]
+
+    def each(self) -> Iterator[Held]:
+        """Yield every sample whose image is here."""
+        query = (
+            "SELECT number, device, used, image, camera, visit FROM samples "
+            "JOIN images USING (number)"
+        )
+        with self._transaction() as database:
+            for number, device, used, *sample in database.execute(query):
+                yield Held(number, device, bool(used), Sample(*sample))
 
     def tag(self, devices: Collection[str], batch: str) -> None:
         """Name their waiting samples. A round's record carries the name, and so settles them."""
@@ -145,6 +169,16 @@ class Inbox:
         for (batch,) in self._rows("SELECT DISTINCT batch FROM samples WHERE NOT used"):
             if batch in batches:
                 self._rows("UPDATE samples SET used = 1 WHERE batch = ?", batch)
+        self.drop_used()
+
+    def drop_used(self) -> None:
+        self._rows("DELETE FROM images WHERE number IN (SELECT number FROM samples WHERE used)")
+
+    def delete(self, numbers: Iterable[int]) -> None:
+        """Delete these samples, and every trace of those that were deleted before."""
+        with self._transaction() as database:
+            database.executemany("DELETE FROM samples WHERE number = ?", zip(numbers))
+            compact(database)
 
     def withdraw(self, device: str) -> int:
         """Delete all that a device has sent; return how many of its samples were waiting."""
@@ -172,7 +206,7 @@ class Inbox:
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            with transaction(self._path, _TABLES) as database:
+            with transaction(self._path, _SCHEMAS, erase=True) as database:
                 yield database
         except sqlite3.Error as error:
             raise StorageError(
@@ -216,11 +250,14 @@ def _note(
 def _store(database: sqlite3.Connection, pack: Pack, room: int) -> int:
     device, sent, added = pack.manifest.device, pack.manifest.statistics, 0
     drift = (sent.model, sent.peak) if sent else (None, None)
-    for image in pack.samples:
-        key = hashlib.sha256(image).digest()
-        query = "INSERT OR IGNORE INTO samples (device, key, model, drift) VALUES (?, ?, ?, ?)"
-        if (cursor := database.execute(query, (device, key, *drift))).rowcount:
-            database.execute("INSERT INTO images VALUES (?, ?)", (cursor.lastrowid, image))
+    query = (
+        "INSERT OR IGNORE INTO samples (device, key, model, drift, camera, visit) "
+        "VALUES (?, ?, ?, ?, ?, ?)"
+    )
+    for sample in pack.samples:
+        row = (device, hashlib.sha256(sample.image).digest(), *drift, sample.camera, sample.visit)
+        if (cursor := database.execute(query, row)).rowcount:
+            database.execute("INSERT INTO images VALUES (?, ?)", (cursor.lastrowid, sample.image))
             added += 1
     database.execute(
         "DELETE FROM samples WHERE number IN "

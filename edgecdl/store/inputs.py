@@ -1,125 +1,124 @@
-"""Turn the paths that a user names into a round's images."""
+"""Turn the paths that a user names, and the samples that devices send, into a round's images."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
-from edgecdl.data.decoding import Named, decode, distinct
-from edgecdl.data.holdouts import NO_GROUP
-from edgecdl.data.listing import Entry, new_classes, read_listing
-from edgecdl.data.sets import Images, Labelled, fingerprint
-from edgecdl.store.devices import Devices
-from edgecdl_runtime.errors import ImageError, InputError
+from edgecdl.data.arrivals import NO_GROUP, Arrivals, Origin, group_in
+from edgecdl.data.decoding import Encoded, decode, distinct_frames
+from edgecdl.data.listing import Entry, read_listing
+from edgecdl.data.pictures import Forms, Pictures, fingerprint
+from edgecdl.store.layout import Store
+from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.formats import pack
 from edgecdl_runtime.frames.folders import VIDEO_SUFFIXES, find_images, is_video
-from edgecdl_runtime.frames.images import SUFFIXES, prepare
-from edgecdl_runtime.frames.thumbnails import Gallery, thumbnail
-from edgecdl_runtime.frames.video import video_frames
+from edgecdl_runtime.frames.images import SUFFIXES
 from edgecdl_runtime.statistics.summary import Statistics
 from edgecdl_runtime.system.files import read_file
 
 _log = logging.getLogger(__name__)
 _ALSO = VIDEO_SUFFIXES | {pack.SUFFIX}
-_VIDEO_FRAMES = 1000  # the most that one video gives
 
-
-@dataclass(frozen=True)
-class LabelledInput:
-    data: Labelled
-    groups: Tensor
-    classes: list[str]  # the known ones, then any new ones
-    unreadable: int
-
-
-@dataclass(frozen=True)
-class Stream:
-    images: Images
-    unreadable: int
-    statistics: list[Statistics]  # of the frames that the images were chosen from, if all were
+_Named = tuple[str, Encoded, Origin]
 
 
 def read_entries(
-    path: Path, known: Sequence[str], size: int, scratch: Path | None
-) -> tuple[Images, list[Entry], int]:
-    """Return the readable images of a listing, their entries, and the number of unreadable ones."""
+    path: Path, known: Sequence[str], into: Pictures, *, keep: bool
+) -> tuple[list[tuple[int, Entry]], int]:
+    """Return the keys and entries of a listing's readable images, and the number of the others."""
     entries = read_listing(path, known)
-    decoded = decode([(str(entry.path), entry.path) for entry in entries], size, scratch)
-    readable = [entries[at] for at in decoded.positions]
-    for label in sorted({entry.label for entry in entries} - {entry.label for entry in readable}):
+    named = [(str(entry.path), entry.path, entry) for entry in entries]
+    found, unreadable = decode(named, into, keep=keep)
+    for label in sorted({entry.label for entry in entries} - {entry.label for _, entry in found}):
         _log.warning("the class %s has no readable image, so it is left out", label)
-    return decoded.images, readable, decoded.unreadable
+    return found, unreadable
 
 
-def read_labelled(path: Path, known: Sequence[str], size: int, scratch: Path) -> LabelledInput:
-    images, entries, unreadable = read_entries(path, known, size, scratch)
-    classes = [*known, *new_classes((entry.label for entry in entries), known)]
-    index = {name: number for number, name in enumerate(classes)}
-    labels = torch.tensor([index[entry.label] for entry in entries])
-    groups = [fingerprint(entry.group.encode()) if entry.group else NO_GROUP for entry in entries]
-    order = distinct(images)
-    order = order[~torch.isin(images.fingerprints[order], _disputed(images, entries))]
-    if lacking := set(classes[len(known) :]) - {entries[at].label for at in order.tolist()}:
+def read_labelled(store: Store, path: Path, domain: str) -> Arrivals:
+    pictures, known = store.pictures(), store.class_names()
+    found, unreadable = read_entries(path, known, pictures, keep=True)
+    origins = {
+        key: Origin(camera=entry.camera, group=_group(domain, entry.group), label=entry.label)
+        for key, entry in _undisputed(found).items()
+    }
+    kept = {origin.label for origin in origins.values()}
+    if lacking := {entry.label for _, entry in found} - kept - set(known if kept else ()):
         raise InputError(
             f"every image of the class {min(lacking)!r} also has another label; remove the copies"
         )
-    return LabelledInput(
-        Labelled(images, labels)[order], torch.tensor(groups)[order], classes, unreadable
-    )
+    return Arrivals(pictures, origins, unreadable)
 
 
-def read_unlabelled(
-    paths: Sequence[Path], devices: Devices, size: int, scratch: Path | None
-) -> Stream:
-    """Return the distinct images of folders, files, videos and packs.
-
-    Only pixels come through, in an order set by their content: no name, folder or place in a list.
-    """
+def read_unlabelled(store: Store, paths: Sequence[Path], *, keep: bool = True) -> Arrivals:
+    """Read folders, files, videos and packs. No name, folder or place in a list comes through."""
     if not paths:
         raise InputError("no images were given; name a folder or a pack")
     files = [file for path in paths for file in find_images(path, _ALSO)]
-    statistics: list[Statistics | None] = []
+    statistics: dict[str, list[Statistics]] = {}
 
-    def pictures(file: Path) -> Iterable[Named]:
-        if file.suffix.lower() in SUFFIXES or is_video(file) or not file.exists():
-            statistics.append(None)
-            return _video(file, size) if is_video(file) else [(str(file), file)]
-        opened = devices.open_pack(read_file(file, "a pack", pack.MAX_BYTES), str(file))
-        statistics.append(opened.manifest.statistics)
-        return [(f"{file}, sample {number}", data) for number, data in enumerate(opened.samples)]
+    def contents(file: Path) -> Iterable[_Named]:
+        if is_video(file):
+            return _video(file, store.image_size)
+        if file.suffix.lower() in SUFFIXES or not file.exists():
+            return [(str(file), file, Origin())]
+        opened = store.devices.open_pack(read_file(file, "a pack", pack.MAX_BYTES), str(file))
+        if sent := opened.manifest.statistics:
+            statistics.setdefault(opened.manifest.device, []).append(sent)
+        return _samples(str(file), opened.manifest.device, opened.samples)
 
-    decoded = decode(chain.from_iterable(map(pictures, files)), size, scratch)
-    known = list(filter(None, statistics)) if all(statistics) else []
-    return Stream(decoded.images[distinct(decoded.images)], decoded.unreadable, known)
-
-
-def _video(file: Path, size: int) -> Iterator[Named]:
-    """Yield distinct frames, spread evenly over the video if it has too many."""
-    seen, kept, stride = Gallery(_VIDEO_FRAMES), [], 1
-    try:
-        for number, frame in enumerate(video_frames(file)):
-            if number % stride == 0 and seen.admit(thumbnail(pixels := prepare(frame, size))):
-                kept.append((f"{file}, frame {number}", pixels))
-            if len(kept) > _VIDEO_FRAMES:
-                kept, stride = kept[::2], 2 * stride
-    except ImageError as error:
-        yield str(file), error
-    yield from kept
+    pictures = store.pictures()
+    found, unreadable = decode(chain.from_iterable(map(contents, files)), pictures, keep=keep)
+    return Arrivals(pictures, _best_known(found), unreadable, statistics)
 
 
-def _disputed(images: Images, entries: Sequence[Entry]) -> Tensor:
-    """Return the fingerprints of images that come with more than one label."""
+def read_samples(store: Store, samples: Mapping[str, Sequence[pack.Sample]]) -> Arrivals:
+    """Read each device's samples from the inbox, with its statistics."""
+    pictures = store.pictures()
+    if not samples:
+        return Arrivals(pictures)
+    named = chain.from_iterable(_samples(device, device, own) for device, own in samples.items())
+    found, unreadable = decode(named, pictures, keep=True)
+    statistics = {device: [sent] for device in samples if (sent := store.inbox.statistics(device))}
+    return Arrivals(pictures, _best_known(found), unreadable, statistics)
+
+
+def _samples(name: str, device: str, samples: Iterable[pack.Sample]) -> Iterator[_Named]:
+    for number, sample in enumerate(samples):
+        origin = Origin(device, sample.camera, _group(device, sample.visit))
+        yield f"{name}, sample {number}", sample.image, origin
+
+
+def _video(file: Path, size: int) -> Iterator[_Named]:
+    """A video is one group. Its frames name it, so that it is the same under any file name."""
+    frames = list(distinct_frames(file, size))
+    keys = [frame.key for frame in frames if isinstance(frame, Forms)]
+    origin = Origin(group=fingerprint(str(keys).encode()))
+    return ((str(file), frame, origin) for frame in frames)
+
+
+def _group(owner: str, name: str | None) -> int:
+    return group_in(owner, fingerprint(name.encode())) if name else NO_GROUP
+
+
+def _best_known(found: Iterable[tuple[int, Origin]]) -> dict[int, Origin]:
+    """Of an image's copies, take one that has a group and a device, if any has."""
+    origins: dict[int, Origin] = {}
+    for key, origin in found:
+        origins[key] = max(origins.get(key, origin), origin, key=attrgetter("group", "device"))
+    return origins
+
+
+def _undisputed(found: Iterable[tuple[int, Entry]]) -> dict[int, Entry]:
+    """Return each image's first entry, unless it comes with more than one label."""
     first: dict[int, Entry] = {}
-    disputed = []
-    for key, entry in zip(images.fingerprints.tolist(), entries, strict=True):
+    disputed = set()
+    for key, entry in found:
         if (other := first.setdefault(key, entry)).label != entry.label:
             both = " and ".join(f"{given.label} at {given.path}" for given in (other, entry))
             _log.warning("skipped an image with two labels: %s", both)
-            disputed.append(key)
+            disputed.add(key)
     if disputed:
-        _log.warning("images skipped for having two labels: %d", len(set(disputed)))
-    return torch.tensor(disputed, dtype=torch.long)
+        _log.warning("images skipped for having two labels: %d", len(disputed))
+    return {key: entry for key, entry in first.items() if key not in disputed}

@@ -1,49 +1,102 @@
-"""What lies at the top of a project's folder, and how a new one is made."""
+"""A project's folder, opened: its settings, the parts of its store, and its lock. No torch."""
 
-import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from edgecdl.config import Config
-from edgecdl.model.backbone import fetch
+from edgecdl.data.pictures import Pictures
+from edgecdl.rounds.catalogue import Catalogue
+from edgecdl.rounds.naming import Naming
 from edgecdl.store.devices import Devices
+from edgecdl.store.inbox import Inbox
+from edgecdl.store.library import FILE, Library
+from edgecdl.store.migrations import migrate
+from edgecdl.store.releases import Releases
 from edgecdl.store.versions import Versions
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.exchange import absolute
-from edgecdl_runtime.system.files import write_atomically
+from edgecdl_runtime.exchange import Exchange, absolute
+from edgecdl_runtime.system.files import PathLike, sole_writer
 from edgecdl_runtime.system.urls import is_url
 
 CONFIG_FILE = "edgecdl.toml"
 STORE = "store"
 
 
-def create_project(
-    folder: Path, backbone: str, image_size: int, weights: Path | None, exchange: str | None
-) -> None:
-    """The store appears whole, in one rename."""
-    if (folder / STORE).exists():
-        raise InputError(f"{folder / STORE} exists already; choose another folder")
-    configured = (folder / CONFIG_FILE).exists()  # as in a clone, since git ignores the store
-    if configured and exchange:
-        raise InputError(f"{folder / CONFIG_FILE} exists already; set the exchange in it")
-    config = Config(exchange=absolute(exchange, Path.cwd())) if exchange else Config()
-    spec, pretrained = fetch(backbone, image_size, weights)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".init-", dir=folder) as scratch:
-        staged = Path(scratch) / STORE
-        staged.mkdir(mode=0o700)  # it will hold the key, and some of the user's images
-        write_atomically(staged / ".gitignore", b"*\n")
-        Versions.create(staged, spec, pretrained)
-        Devices(staged).create_key()
-        if not configured:
-            write_atomically(folder / CONFIG_FILE, config.to_toml().encode())
-        staged.rename(folder / STORE)
-    if exchange and not is_url(exchange):
-        Path(config.exchange).mkdir(parents=True, exist_ok=True)
+class Store:
+    def __init__(self, folder: PathLike = ".") -> None:
+        """Open a project. One that an earlier release stored is migrated first."""
+        self.folder = Path(folder)
+        self.store = self.folder / STORE
+        if not (self.folder / CONFIG_FILE).is_file():
+            raise InputError(
+                f"{self.folder} has no {CONFIG_FILE}; run `edgecdl init`, or name the project's "
+                "folder with --project"
+            )
+        migrate(self.store, self.folder / CONFIG_FILE)
+        if not (self.store / FILE).is_file():
+            raise InputError(f"{self.store / FILE} is missing; restore it from a backup")
+        self.config = Config.read(self.folder / CONFIG_FILE)
+        self.versions = Versions(self.store)
+        self.library = Library(self.store)
+        self.devices = Devices(self.store)
+        self.releases = Releases(self.store)
+        self.inbox = Inbox(self.store)
+        self._writer: int | None = None  # the thread that holds the lock
 
+    @property
+    def image_size(self) -> int:
+        return self.versions.backbone.image_size
 
-def exchange_location(folder: Path, config: Config) -> str:
-    """A missing folder is made only inside the project: any other may be an unplugged disk."""
-    location = absolute(config.exchange, folder)
-    if not is_url(location) and Path(location).is_relative_to(folder.resolve()):
-        Path(location).mkdir(parents=True, exist_ok=True)
-    return location
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the project's lock. The thread that has it may ask again."""
+        if self._writer == threading.get_ident():
+            yield
+            return
+        with sole_writer(self.store):
+            self._writer = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._writer = None
+
+    def existing(self, version: int | None = None) -> int:
+        """Return `version`, or else the current one."""
+        number = self.versions.current() if version is None else version
+        if number is None:
+            raise InputError(
+                "this project has no model yet; run `edgecdl learn DATA --domain NAME` on "
+                "labelled images first"
+            )
+        return number
+
+    def class_names(self) -> list[str]:
+        """Return the current version's classes."""
+        current = self.versions.current()
+        return self.versions.record(current).contents.classes if current else []
+
+    def naming(self, version: int | None = None) -> Naming:
+        version = version or self.versions.current()
+        return Naming.of(self.versions.records(), version)
+
+    def catalogue(self, version: int | None = None) -> Catalogue:
+        """Return the library's list, with labels as `version` or the current one sees them."""
+        catalogue = self.library.catalogue(self.naming(version))
+        catalogue.drop_guesses_after(self.versions.highest())
+        return catalogue
+
+    def pictures(self) -> Pictures:
+        """Return an empty cache over the library. It lies in the store, which is private."""
+        return Pictures(self.image_size, self.store, self.library)
+
+    def exchange_location(self) -> str:
+        """A missing folder is made only inside the project: any other may be an unplugged disk."""
+        location = absolute(self.config.exchange, self.folder)
+        if not is_url(location) and Path(location).is_relative_to(self.folder.resolve()):
+            Path(location).mkdir(parents=True, exist_ok=True)
+        return location
+
+    def exchange(self) -> Exchange:
+        return Exchange(self.exchange_location())

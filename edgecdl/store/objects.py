@@ -1,10 +1,7 @@
 """Immutable files named by their content's hash. Versions share whatever did not change."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-
-import safetensors.torch
-from torch import Tensor
 
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.system.files import remove_partial_files, sha256, write_atomically
@@ -28,15 +25,6 @@ class Objects:
                 "version with `edgecdl revert`"
             )
         return data
-
-    def put_tensors(self, tensors: Mapping[str, Tensor]) -> str:
-        copies = {
-            name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()
-        }
-        return self.put(safetensors.torch.save(copies))
-
-    def get_tensors(self, key: str) -> dict[str, Tensor]:
-        return safetensors.torch.load(self.get(key))
 
     def keep_only(self, keys: Collection[str]) -> None:
         remove_partial_files(self._folder)

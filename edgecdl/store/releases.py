@@ -2,16 +2,19 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nacl.signing import SigningKey
 
-from edgecdl_export import Built
 from edgecdl_runtime.formats.bundle import SUFFIX, Bundle, BundleManifest
 from edgecdl_runtime.formats.card import Precision, Target
 from edgecdl_runtime.formats.notices import Index
 from edgecdl_runtime.statistics.gmm import Gmm
 from edgecdl_runtime.system.files import numbers_in, remove_partial_files, write_atomically
 from edgecdl_runtime.system.records import Array, Series, Stored
+
+if TYPE_CHECKING:
+    from edgecdl_export import Built
 
 
 class Release(Stored):
@@ -27,7 +30,7 @@ class Releases:
         self.records = Series(store / "releases", Release)
         self._index, self._bundles = store / "offers.json", store / "bundles"
 
-    def sign(self, built: Built, key: SigningKey, above: int = 0) -> tuple[int, bytes]:
+    def sign(self, built: "Built", key: SigningKey, above: int = 0) -> tuple[int, bytes]:
         """Return the next release and its bundle. It is recorded first, so never used twice."""
         card, number = built.card, max(self.records.next_number(), above + 1)
         record = Release(

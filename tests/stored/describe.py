@@ -1,13 +1,15 @@
 """All that a project, a device state, a bundle and a pack hold, as plain values."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 
 import numpy as np
 
 from edgecdl import Project
 from edgecdl.fleet import roster
 from edgecdl.model.inference import logits_of
+from edgecdl.store import states
+from edgecdl.store.training import open_version
 from edgecdl_runtime import Classifier, Device
 from edgecdl_runtime.system.files import sha256
 
@@ -29,14 +31,15 @@ def _project(project):
     return {
         "settings": project.config.model_dump(),
         "backbone": versions.backbone.model_dump(),
-        "pretrained": _weights(versions.pretrained()),
+        "pretrained": _weights(states.pretrained(versions)),
         "current": versions.current(),
         "history": [_round(entry) for entry in versions.history()],
-        "versions": {number: _state(versions.load(number)) for number in whole},
+        "versions": {number: _state(*open_version(project, number)) for number in whole},
+        "library": _library(project),
         "releases": {n: _release(found) for n, found in project.releases.records.items().items()},
         "offers": [offer.model_dump() for offer in project.releases.index().offers],
         "devices": list(map(asdict, roster(project))),
-        "samples": list(map(_short, inbox.samples("camera", 1000))),
+        "samples": [_short(sample.image) for sample in inbox.samples("camera", 1000)],
         "statistics": _statistics(inbox.statistics("camera")),
         "receipts": inbox.receipts("camera"),
         "set aside": list(map(asdict, inbox.set_aside_files())),
@@ -53,18 +56,17 @@ def _round(entry):
     return [entry.parent, made, entry.guard_accuracy, getattr(entry, "reasons", None)]
 
 
-def _state(state):
-    domains = {
-        name: {
-            "replay": _digest(part.replay.images.pixels(), part.replay.labels, part.trusted),
-            "guard": _digest(part.guard.images.pixels(), part.guard.labels, part.best),
-            "held back": _digest(part.held_back.pixels()),
-            "guard groups": part.guard_groups.tolist(),
-            "trained": _digest(part.trained),
-            "recognised": int(np.isin(part.replay.images.fingerprints, part.trained).sum()),
-        }
-        for name, part in state.domains.items()
+def _library(project):
+    items = list(project.catalogue())
+    files = project.library.files([item.key for item in items if item.has_pixels])
+    return {
+        "images": {str(item.key): json.dumps(astuple(item)[1:]) for item in items},
+        "files": _short(b"".join(files)),
+        "classes": list(map(asdict, project.classes())),
     }
+
+
+def _state(state, sets):
     experts = {
         name: [part.images, _digest(part.labels, part.centres), _weights(part.task_vector)]
         for name, part in state.experts.items()
@@ -72,8 +74,8 @@ def _state(state):
     return {
         "classes": state.model.head.classes,
         "blocks": state.model.head.blocks,
-        "logits": logits_of(state.model, state.guard().images[:3]).tolist(),
-        "domains": domains,
+        "logits": logits_of(state.model, sets.guard().images[:3]).tolist(),
+        "best": {name: _digest(sorted(best.items())) for name, best in state.domains.items()},
         "experts": experts,
         "known": _known(*state.known(), state.unknown_above),
     }
@@ -104,7 +106,8 @@ def _pack(pack):
         "identity": [manifest.device, manifest.installation, manifest.counter],
         "condition": manifest.condition.model_dump(),
         "statistics": _statistics(manifest.statistics),
-        "samples": list(map(_short, pack.samples)),
+        "samples": [_short(sample.image) for sample in pack.samples],
+        "origins": [[sample.camera, sample.visit] for sample in pack.samples],
     }
 
 

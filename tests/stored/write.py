@@ -1,4 +1,4 @@
-"""Store a small fleet at the present schema: `python -m tests.stored.write`."""
+"""Store a small fleet at the project's present schema: `python -m tests.stored.write`."""
 
 import json
 import shutil
@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from edgecdl import Project, RefusedError
 from edgecdl.fleet import collect, publish
 from edgecdl.labelling import export_labels
+from edgecdl.store.versions import Foundation
 from edgecdl_runtime import Device
 from edgecdl_runtime.formats.enrolment import Enrolment
-from edgecdl_runtime.system.records import SCHEMA
 from tests.stored.describe import describe
 from tests.support import QUICK, SIZE, configure, feed, frames, write_domain
 
@@ -52,7 +52,7 @@ def with_groups(folder):
 
 
 def train(root, scratch):
-    """Every method, a pruned version, a refusal, a release and images out for labelling."""
+    """Every method, a pruned version, a refusal, a release, edits and a label export."""
     weights = write_weights(scratch / "weights.safetensors")
     project = Project.init(root / "project", BACKBONE, SIZE, weights)
     memory = {"replay_per_class": 2, "versions": 1}
@@ -66,6 +66,8 @@ def train(root, scratch):
     project.learn(write_domain(scratch / "fog", 3, 7, light=0.7), "brume épaisse", method="duct")
     with suppress(RefusedError):
         project.adapt(dusk / "rows", "dusk")
+    project.rename_class("rows", "lines")
+    project.rename_class("lines", "rows")
     export_labels(project, root / "to-label", [dusk], domain="dusk", count=3)
     return project
 
@@ -102,7 +104,7 @@ def anonymous(member):
 
 
 def main():
-    path = Path(__file__).with_name(f"schema-{SCHEMA}")
+    path = Path(__file__).with_name(f"schema-{Foundation.model_fields['schema_number'].default}")
     with tempfile.TemporaryDirectory() as folder:
         (root := Path(folder, "stored")).mkdir()
         write_domain(root / "images", 7, per_class=2)

@@ -7,4 +7,4 @@ from edgecdl.methods.jobs import LearnJob
 
 
 def in_sequence(job: LearnJob) -> None:
-    fine_tune(replace(job, replay=job.replay[:0], trusted=job.trusted[:0]))
+    fine_tune(replace(job, replay=job.replay[:0], replay_weights=job.replay_weights[:0]))

@@ -32,7 +32,7 @@ def adapt(job: AdaptJob) -> None:
 def adapt_with_replay(job: AdaptJob) -> None:
     trainer, styles = Trainer(job.model, job.config.training), job.config.ldaucid_plus
     size = max(2, job.config.adapt.batch_size // 2)
-    replay_order = replay_batches(job.trusted, size)
+    replay_order = replay_batches(job.replay_weights, size)
 
     def forward(batch: Tensor) -> tuple[Tensor, Tensor | float]:
         views = trainer.strong_view(job.images[batch], styles.styles)

@@ -3,7 +3,6 @@ from typing import Any
 
 import click
 
-import tools.baselines  # noqa: F401 - registers them
 from tools.benchmark.report import write_report
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import open_setting, setting_options

@@ -5,12 +5,19 @@ from statistics import mean
 from edgecdl_runtime.system.records import Record
 
 
-class Stage(Record):
+class Scores(Record):
+    """On every domain, in order."""
+
+    accuracy: list[float]
+    balanced: list[float]  # the mean of the classes' recalls
+
+
+class Stage(Scores):
     seen: int  # domains so far
     version: int  # current after the round
     refused: list[str]  # the gate's reasons
+    if_accepted: Scores | None = None  # a refused candidate's
     seconds: float
-    accuracy: list[float]  # on every domain, in order
 
 
 class Run(Record):

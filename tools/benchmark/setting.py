@@ -56,11 +56,14 @@ def apply(config: Config, assignments: Iterable[str]) -> Config:
 
 
 def setting_options(command: Callable[..., None]) -> Callable[..., None]:
+    domains = click.argument("domains", nargs=-1, required=True)
+    return click.argument("root", type=PATH)(domains(shared_options(command)))
+
+
+def shared_options(command: Callable[..., None]) -> Callable[..., None]:
     presets = sorted(path.stem for path in _PRESETS.glob("*.toml"))
     for option in reversed(
         [
-            click.argument("root", type=PATH),
-            click.argument("domains", nargs=-1, required=True),
             click.option("--out", type=PATH, required=True, help="Name it again to resume."),
             click.option("--preset", type=click.Choice(presets), help="A paper's own settings."),
             click.option("--backbone", help=f"Default: {BACKBONE}."),
@@ -111,7 +114,7 @@ def open_setting(root: Path, domains: Sequence[str], out: Path, **options: Any) 
         config=apply(Config().override(**preset), [*switches, *options["changes"]]),
     )
     saved = out / "setting.json"
-    if saved.exists() and Setting.read(saved) != setting:
+    if saved.exists() and Setting.read(saved).model_dump() != setting.model_dump():
         raise InputError(f"{out} holds results of another setting; name a new folder with --out")
     write_atomically(saved, setting.to_json())
     return setting

@@ -89,7 +89,7 @@ def delivered(trial: Path) -> set[bytes]:
     device = public_key(Enrolment.read(trial / "enrolment.json").signing_key())
     files = (trial / "exchange").rglob("*.pack")
     packs = [Pack.from_bytes(file.read_bytes(), str(file), key, lambda _: device) for file in files]
-    return {sample for pack in packs for sample in pack.samples}
+    return {sample.image for pack in packs for sample in pack.samples}
 
 
 def verify(out: Path, before: tuple[int, set[bytes]], image: Path) -> None:
@@ -167,7 +167,7 @@ def main(project: Path, data: Path, out: Path, count: int, no_failures: bool, se
     prepare(project, out, images[:6])
     device = Device(shutil.copytree(out / "start/state", out / "before", dirs_exist_ok=True))
     (out / "before.pack").unlink(missing_ok=True)
-    before = device.status().release, set(device.pack(out / "before.pack").samples)
+    before = device.status().release, {s.image for s in device.pack(out / "before.pack").samples}
     trials = {"kills": kills(out, images[6:], count, seed)}
     if not no_failures:
         trials["failed writes"] = failures(out, images[6:])

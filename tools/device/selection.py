@@ -53,14 +53,13 @@ def record(runner: Runner, project: Project, domain: str, folder: Path, seed: in
 def compare(runner: Runner, domain: str, seed: int) -> dict[str, list[float]]:
     """Return, for each way, the balanced accuracy and the accuracy in the stream's class mix."""
     shutil.rmtree(folder := runner.folder / "selection", ignore_errors=True)
-    runner.copy_source(folder, seed)
-    project, config = Project(folder / "project"), runner.setting.config
+    project, config = runner.copy_source(folder, seed), runner.setting.config
     common = record(runner, project, domain, folder, seed)
     listing = write_listing(runner.setting.suite.scored(domain), folder / "scored.csv")
 
     def scores(data: str | None, *, gated: bool = True) -> list[float]:
-        configured = configure(project.folder, config.override(gate={"enabled": gated}))
-        configured.revert(1)
+        copy = shutil.copytree(project.folder, folder / f"{data}, gated: {gated}")
+        configured = configure(copy, config.override(gate={"enabled": gated}))
         if data:
             with suppress(RefusedError):
                 configured.adapt(folder / data, domain, device=runner.device, seed=seed)

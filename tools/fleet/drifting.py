@@ -73,8 +73,7 @@ def main(cycles: int, seed: int, device: str | None, **options: Any) -> None:
     runner = Runner(open_setting(**options), options["out"], device)
     suite, folder, draw = runner.setting.suite, runner.folder / f"fleet-{seed}", random.Random(seed)
     shutil.rmtree(folder, ignore_errors=True)
-    runner.copy_source(folder, seed)
-    project = Project(folder / "project")
+    project = runner.copy_source(folder, seed)
     shutil.copy(project.releases.bundle(publish(project).release), folder / "1.edgecdl")
     cameras = enrol(project, folder, len(suite.domains) - 1)
     working = [camera for camera in cameras if camera.number != _BROKEN[0]]

@@ -11,7 +11,7 @@ import click
 
 from edgecdl import Project, RefusedError
 from edgecdl.labelling import export_labels, import_labels
-from edgecdl_runtime.frames.images import prepare
+from tools.benchmark.answers import answer
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import open_setting, setting_options
 from tools.benchmark.suite import write_listing
@@ -20,28 +20,25 @@ from tools.common import Tool, markdown_table, remembered
 
 def compare(runner: Runner, count: int, seed: int) -> dict[str, float]:
     """Adapt to the last domain without labels, then answer with the data set's own labels."""
-    suite, folder, size = runner.setting.suite, runner.folder / "labels", runner.setting.image_size
+    suite, folder = runner.setting.suite, runner.folder / "labels"
     shutil.rmtree(folder, ignore_errors=True)
-    runner.copy_source(folder, seed)
-    project, domain, device = Project(folder / "project"), suite.domains[-1], runner.device
-    truth = {prepare(entry.path, size).tobytes(): entry.label for entry in suite.train(domain)}
+    project, domain, device = runner.copy_source(folder, seed), suite.domains[-1], runner.device
     paths = [entry.path for entry in suite.train(domain)]
     listing = write_listing(suite.scored(domain), folder / "scored.csv")
     with suppress(RefusedError):
         project.adapt(paths, domain, device=device, seed=seed)
-    start, scores = project.existing(), {"no labels": project.evaluate(listing).accuracy}
+    scores = {"no labels": project.evaluate(listing).accuracy}
     pools: dict[str, list[Path]] = {
         "random": random.Random(seed).sample(paths, count),
         "chosen": paths,
     }
     for name, pool in pools.items():
-        project.revert(start)
-        export_labels(project, folder / name, pool, domain=domain, count=count, random=0, seed=seed)
-        for file in list((folder / name).rglob("*.png")):
-            file.rename(folder / name / truth[prepare(file, size).tobytes()] / file.name)
+        copy = Project(shutil.copytree(project.folder, folder / f"{name} project"))
+        export_labels(copy, folder / name, pool, domain=domain, count=count, random=0, seed=seed)
+        answer(folder / name, suite.train(domain))
         with suppress(RefusedError):
-            import_labels(project, folder / name, device=device, seed=seed)
-        scores[name] = project.evaluate(listing).accuracy
+            import_labels(copy, folder / name, device=device, seed=seed)
+        scores[name] = copy.evaluate(listing).accuracy
     return scores
 
 

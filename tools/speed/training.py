@@ -15,6 +15,7 @@ from edgecdl import Project
 from edgecdl.cli.common import PATH
 from edgecdl.config import Config
 from edgecdl.methods.training import Trainer
+from edgecdl.store import states
 from tools.common import Tool, markdown_table
 
 
@@ -39,7 +40,7 @@ def own_rate(data: Path, backbone: str, size: int, epochs: int) -> tuple[float, 
     with tempfile.TemporaryDirectory() as folder:
         project = Project.init(folder, backbone, size)
         made = project.learn(data, "first", epochs=epochs, device="cpu").round
-        mixed = Trainer(project.versions.load(1).model, project.config.training).mixed
+        mixed = Trainer(states.load(project.versions, 1).model, project.config.training).mixed
     return epochs * made.images / made.seconds, mixed
 
 

@@ -18,6 +18,7 @@ class Entry:
     path: Path
     label: str
     group: str = ""  # images of one video or burst share a group
+    camera: str = ""
 
 
 def read_listing(path: Path, known: Sequence[str] = ()) -> list[Entry]:
@@ -44,4 +45,6 @@ def read_listing(path: Path, known: Sequence[str] = ()) -> list[Entry]:
             f"{rows[0].where}: the labels are all numbers, but the model's classes have names, "
             f"such as {known[0]!r}; put each class's name in place of its number"
         )
-    return [Entry(row.file, classes.match(row.label, row.where), row.group) for row in rows]
+    return [
+        Entry(row.file, classes.match(row.label, row.where), row.group, row.camera) for row in rows
+    ]

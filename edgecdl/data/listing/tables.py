@@ -27,6 +27,7 @@ class Row:
     file: Path
     label: str
     group: str
+    camera: str
 
 
 def read_table(path: Path, known: Collection[str]) -> list[Row]:
@@ -51,7 +52,8 @@ def read_table(path: Path, known: Collection[str]) -> list[Row]:
         names = [values[column] for column in _PATH_COLUMNS if values.get(column)]
         label, group = values.get("label", ""), values.get("group", "")
         file, group = _find(path.parent, names, where), "" if group in _MISSING else spelling(group)
-        rows.append(Row(where, file, label if label in known else _label(label, where), group))
+        label = label if label in known else _label(label, where)
+        rows.append(Row(where, file, label, group, values.get("camera", "")))
     if not rows:
         raise InputError(f"{path} lists no images; add a row for each under the header")
     if all(WHOLE.fullmatch(row.label) for row in rows):  # pandas may have made floats of them

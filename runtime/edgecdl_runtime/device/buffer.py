@@ -22,10 +22,10 @@ from filelock import FileLock
 from pydantic import Field
 
 from edgecdl_runtime.device.allowance import Allowance, burst
-from edgecdl_runtime.device.selection import OVERHEAD, Claim, Sample, Selection
+from edgecdl_runtime.device.selection import OVERHEAD, Candidate, Claim, Selection
 from edgecdl_runtime.device.settings import MIB, Settings
 from edgecdl_runtime.errors import FormatError, StorageError
-from edgecdl_runtime.formats.pack import Condition, Pack, PackManifest, pack_name
+from edgecdl_runtime.formats.pack import Condition, Pack, PackManifest, Sample, pack_name
 from edgecdl_runtime.frames.thumbnails import CELLS
 from edgecdl_runtime.statistics.summary import Statistics
 from edgecdl_runtime.system.database import transaction
@@ -36,13 +36,16 @@ LEFT_FREE = 64 * MIB  # of the disk, which samples never take
 _COMMIT_BYTES = 96 * 1024  # the pages that any commit may touch, with their journal
 # How far each may draw on the allowance, so that the later ones are never starved.
 ON_REQUEST, _FOR_SAMPLES, ROUTINE, AT_EXIT = 0.5, 0.8, 0.9, 1.0
-_TABLES = """
+_SCHEMAS = (
+    """
 CREATE TABLE samples (
     number INTEGER PRIMARY KEY AUTOINCREMENT, key BLOB, label TEXT, role TEXT, score REAL,
     model TEXT, cells BLOB, image BLOB);
 CREATE TABLE packs (name TEXT PRIMARY KEY, first INTEGER, last INTEGER, manifest BLOB);
 CREATE TABLE totals (one INTEGER PRIMARY KEY, record BLOB)
-"""
+""",
+    "ALTER TABLE samples ADD COLUMN visit TEXT",
+)
 
 
 class Totals(Record):
@@ -58,7 +61,7 @@ class Totals(Record):
 @dataclass(frozen=True)
 class Contents:
     totals: Totals
-    samples: list[Sample]  # without their images
+    samples: list[Candidate]  # without their images
     waiting: list[str]  # the packs' names
 
 
@@ -85,7 +88,7 @@ class Buffer:
 
     def add(
         self,
-        offered: Sequence[Sample],
+        offered: Sequence[Candidate],
         statistics: Statistics,
         frames: int,
         backend: str,
@@ -151,7 +154,7 @@ class Buffer:
             query = "SELECT coalesce(max(number), 0) FROM samples"
             last = totals.packed if held else database.execute(query).fetchone()[0]
             first = 0 if by_hand else totals.packed + 1
-            pack = Pack(manifest, _images(database, first, last))
+            pack = Pack(manifest, _samples(database, first, last))
             if by_hand:
                 database.execute("DELETE FROM packs WHERE first = 0")
             if not pack.is_empty:
@@ -172,7 +175,7 @@ class Buffer:
         with self._transaction() as database:
             query = "SELECT first, last, manifest FROM packs WHERE name = ?"
             first, last, manifest = database.execute(query, (name,)).fetchone()
-            return Pack(_parsed(PackManifest, manifest), _images(database, first, last))
+            return Pack(_parsed(PackManifest, manifest), _samples(database, first, last))
 
     def acknowledge(self, names: Collection[str]) -> None:
         """Forget the packs that the host has, and their samples."""
@@ -190,7 +193,7 @@ class Buffer:
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         with FileLock(self._path.with_suffix(".lock"), timeout=60):
             try:
-                with transaction(self._path, _TABLES) as database:
+                with transaction(self._path, _SCHEMAS) as database:
                     yield database
             except sqlite3.Error as error:
                 if _is_the_disks(error, self._path):
@@ -213,7 +216,7 @@ def _is_the_disks(error: sqlite3.Error, path: Path) -> bool:
     return named and isinstance(error, sqlite3.OperationalError)
 
 
-def _written(sample: Sample) -> int:
+def _written(sample: Candidate) -> int:
     """The image, and the pages that it and the sample that it replaces lie in, twice over."""
     return sample.size + 3 * OVERHEAD
 
@@ -242,7 +245,7 @@ def _contents(database: sqlite3.Connection) -> Contents:
         try:
             claim, cells = Claim(label, role, float(score)), np.frombuffer(blob, "<i2", CELLS)
             samples.append(
-                Sample(key, claim, model, cells, size + OVERHEAD, number <= totals.packed)
+                Candidate(key, claim, model, cells, size + OVERHEAD, packed=number <= totals.packed)
             )
         except (TypeError, ValueError):
             raise sqlite3.DatabaseError("a sample cannot be read") from None
@@ -250,7 +253,7 @@ def _contents(database: sqlite3.Connection) -> Contents:
     return Contents(totals, samples, waiting)
 
 
-def _replace(database: sqlite3.Connection, before: list[Sample], selection: Selection) -> None:
+def _replace(database: sqlite3.Connection, before: list[Candidate], selection: Selection) -> None:
     """Delete first, so that the file does not grow past its cap."""
     numbers = dict(database.execute("SELECT key, number FROM samples"))
     gone = [(numbers[sample.key],) for sample in set(before) - set(selection.samples)]
@@ -258,11 +261,17 @@ def _replace(database: sqlite3.Connection, before: list[Sample], selection: Sele
     for sample in selection.unwritten():
         claim, cells = sample.claim, sample.cells.astype("<i2").tobytes()
         row = (sample.key, claim.label, claim.role, claim.score, sample.model, cells, sample.image)
-        database.execute("INSERT INTO samples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row)
+        database.execute(
+            "INSERT INTO samples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", (*row, sample.visit)
+        )
 
 
-def _images(database: sqlite3.Connection, first: int, last: int) -> list[bytes]:
+def _samples(database: sqlite3.Connection, first: int, last: int) -> list[Sample]:
     """Leave out any that the disk has changed."""
-    query = "SELECT key, CAST(image AS BLOB) FROM samples WHERE number BETWEEN ? AND ?"
+    query = "SELECT key, CAST(image AS BLOB), visit FROM samples WHERE number BETWEEN ? AND ?"
     rows = database.execute(query, (first, last))
-    return [image for key, image in rows if hashlib.sha256(image).digest() == key]
+    return [
+        Sample(image, visit=visit)
+        for key, image, visit in rows
+        if hashlib.sha256(image).digest() == key
+    ]

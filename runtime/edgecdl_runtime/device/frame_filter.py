@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from edgecdl_runtime.classifier import Classifier, Prediction
-from edgecdl_runtime.device.selection import OVERHEAD, ROLES, Claim, Sample, Selection
+from edgecdl_runtime.device.selection import OVERHEAD, ROLES, Candidate, Claim, Selection
+from edgecdl_runtime.device.visits import Visits
 from edgecdl_runtime.formats.card import Card
-from edgecdl_runtime.frames.images import Pixels, encode
+from edgecdl_runtime.frames.images import Pixels, Region, encode, shrink
 from edgecdl_runtime.frames.thumbnails import CELLS, Gallery, Thumbnail, alike, is_blank, thumbnail
 from edgecdl_runtime.statistics.gmm import Gmm
 from edgecdl_runtime.statistics.summary import Statistics
@@ -21,20 +23,30 @@ _PRIOR = 10  # frames' worth of weight that the bundle has in a class's mean
 
 @dataclass(frozen=True)
 class Classified:
-    pixels: Pixels
+    picture: bytes | Image.Image  # whole, since only a few are worth shrinking to a sample
+    region: Region
+    pixels: Pixels  # as the model saw them
     prediction: Prediction
     classifier: Classifier
+    uptime: float
+
+    @property
+    def memory(self) -> int:
+        """The bytes that its picture takes."""
+        picture = self.picture
+        return len(picture) if isinstance(picture, bytes) else 4 * picture.width * picture.height
 
 
 class FrameFilter:
     """For the frames of one model."""
 
-    def __init__(self, card: Card, samples: Iterable[Sample]) -> None:
+    def __init__(self, card: Card, samples: Iterable[Candidate]) -> None:
         """It starts out knowing this model's `samples`, so a restart makes no frame new again."""
         self.card = card
         self._labels = {name: number for number, name in enumerate(card.classes)}
         self._seen = Gallery(_REMEMBERED)
         self._scene = np.zeros(CELLS, np.int16)
+        self._visits = Visits()
         for sample in samples:
             if sample.model == card.gmm.model:
                 self._seen.add(sample.cells)
@@ -48,14 +60,16 @@ class FrameFilter:
             cells = thumbnail(frame.pixels)
             if is_blank(cells):
                 blank += 1
+                self._visits.end()
             elif alike(cells, self._scene):
                 frozen += 1
             else:
-                self._scene = cells
-                if not self._seen.has(cells):
+                distinct[index] = is_new = not self._seen.has(cells)
+                if is_new:
                     self._seen.add(cells)
-                    distinct[index] = True
-                self._offer(frame, cells, selection, recent)
+                visit = self._visits.of(cells, self._scene, frame.uptime, is_new=is_new)
+                self._scene = cells
+                self._offer(frame, cells, visit, selection, recent)
         model, classes = self.card.gmm.model, len(self.card.classes)
         embeddings = np.stack([frame.prediction.embedding for frame in frames])
         labels = np.array([self._labels[frame.prediction.label] for frame in frames])
@@ -66,13 +80,20 @@ class FrameFilter:
         )
 
     def _offer(
-        self, frame: Classified, cells: Thumbnail, selection: Selection, recent: Gmm | None
+        self,
+        frame: Classified,
+        cells: Thumbnail,
+        visit: str,
+        selection: Selection,
+        recent: Gmm | None,
     ) -> None:
         claim = self._claim(frame.prediction, cells, recent)
         if selection.wants(claim, cells):
-            image = encode(frame.pixels)
+            image = encode(shrink(frame.picture, self.card.image_size, frame.region))
             key, size = hashlib.sha256(image).digest(), len(image) + OVERHEAD
-            selection.offer(Sample(key, claim, self.card.gmm.model, cells, size, image=image))
+            selection.offer(
+                Candidate(key, claim, self.card.gmm.model, cells, size, visit, image=image)
+            )
 
     def _claim(self, prediction: Prediction, cells: Thumbnail, recent: Gmm | None) -> Claim:
         """A frame's content draws its role. A typical one is near the stream's class mean."""

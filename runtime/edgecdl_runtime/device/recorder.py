@@ -14,6 +14,7 @@ from edgecdl_runtime.device.allowance import seconds_to_earn
 from edgecdl_runtime.device.buffer import ROUTINE, Buffer, Contents, commit_bytes
 from edgecdl_runtime.device.frame_filter import Classified, FrameFilter
 from edgecdl_runtime.device.selection import Selection
+from edgecdl_runtime.device.settings import MIB
 from edgecdl_runtime.errors import EdgecdlError, first_line
 from edgecdl_runtime.statistics.drift import drift
 from edgecdl_runtime.statistics.summary import Statistics
@@ -22,6 +23,7 @@ _log = logging.getLogger(__name__)
 
 _BATCH = 32  # frames sifted together; drift is judged after each batch
 _MAX_WAITING = 128  # past it the caller sifts, so that no frame goes uncounted
+_MAX_WAITING_BYTES = 48 * MIB  # likewise
 _FIRST_PAUSE = 1.0  # seconds between commits; it then doubles
 _LONGEST_PAUSE = 30.0  # unless the allowance needs a longer one
 _STATISTICS_SHARE = 0.25  # of the allowance, in a long run
@@ -53,7 +55,7 @@ class Recorder:
 
     def offer(self, frame: Classified) -> None:
         self._waiting.append(frame)
-        if len(self._waiting) >= _MAX_WAITING:
+        if len(self._waiting) >= min(_MAX_WAITING, _MAX_WAITING_BYTES / frame.memory):
             self._sift()
 
     def tick(self) -> None:

@@ -1,6 +1,7 @@
 """Classify frames with the installed model, and gather what the next round needs."""
 
 import threading
+import time
 import weakref
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from edgecdl_runtime.device.updates import Loaded, Updates
 from edgecdl_runtime.errors import BackendError, FormatError, InputError, first_line
 from edgecdl_runtime.exchange import Exchange, absolute, bundle_path
 from edgecdl_runtime.formats.pack import Condition, Pack
-from edgecdl_runtime.frames.images import Color, Picture, prepare
+from edgecdl_runtime.frames.images import Color, Picture, detach, prepare
 from edgecdl_runtime.system.files import (
     PathLike,
     check_output,
@@ -29,7 +30,7 @@ from edgecdl_runtime.system.files import (
     write_atomically,
 )
 
-_SECONDS_TO_SIFT = 0.25
+_SECONDS_TO_SIFT = 0.1
 _SECONDS_TO_NOTICE = 0.5  # a new release
 
 
@@ -68,9 +69,12 @@ class Device:
         classifier = self.classifier
         if self._stop is None:
             self._start()
-        pixels = prepare(frame, classifier.card.image_size, color, self.settings.region)
+        picture, region = detach(frame, color), self.settings.region
+        pixels = prepare(picture, classifier.card.image_size, region=region)
         prediction = classifier.interpret(*classifier.backend.run(pixels[None]))
-        self._recorder.offer(Classified(pixels, prediction, classifier))
+        self._recorder.offer(
+            Classified(picture, region, pixels, prediction, classifier, time.monotonic())
+        )
         return prediction
 
     def flush(self) -> None:

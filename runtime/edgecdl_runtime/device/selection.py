@@ -35,24 +35,27 @@ class Claim:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class Candidate:
+    """A sample, with what it competes by."""
+
     key: bytes  # the image's SHA-256
     claim: Claim
     model: str
     cells: Thumbnail = field(repr=False)
     size: int  # with the overhead
+    visit: str | None = None
     packed: bool = False
     image: bytes | None = field(default=None, repr=False)  # until it is written
 
 
 class Selection:
-    def __init__(self, settings: Settings, samples: Iterable[Sample] = ()) -> None:
+    def __init__(self, settings: Settings, samples: Iterable[Candidate] = ()) -> None:
         """Start from `samples`, oldest first, which are not near-duplicates of each other."""
         self._max_samples, self._max_bytes = settings.max_samples, settings.max_mib * MIB
         self._gallery = Gallery(settings.max_samples + 1)
-        self._places: dict[Sample, int] = {}
-        self._packed: deque[Sample] = deque()
-        self._pools: dict[str, dict[str, list[Sample]]] = defaultdict(
+        self._places: dict[Candidate, int] = {}
+        self._packed: deque[Candidate] = deque()
+        self._pools: dict[str, dict[str, list[Candidate]]] = defaultdict(
             lambda: {role: [] for role in ROLES}
         )
         self._counts: dict[str, int] = defaultdict(int)
@@ -61,7 +64,7 @@ class Selection:
             self._add(sample)
 
     @property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[Candidate]:
         return list(self._places)
 
     def wants(self, claim: Claim, cells: Thumbnail) -> bool:
@@ -78,19 +81,19 @@ class Selection:
                 return False
         return not self._gallery.has(cells)
 
-    def offer(self, sample: Sample) -> None:
+    def offer(self, sample: Candidate) -> None:
         if sample.size <= self._max_bytes and self.wants(sample.claim, sample.cells):
             self._add(sample)
 
-    def unwritten(self) -> list[Sample]:
+    def unwritten(self) -> list[Candidate]:
         """Return the samples that still have their images, with the classes taking turns."""
-        classes: dict[str, list[Sample]] = defaultdict(list)
+        classes: dict[str, list[Candidate]] = defaultdict(list)
         for sample in self._places:
             if sample.image is not None:
                 classes[sample.claim.label].append(sample)
         return [sample for sample in chain(*zip_longest(*classes.values())) if sample]
 
-    def _add(self, sample: Sample) -> None:
+    def _add(self, sample: Candidate) -> None:
         claim = sample.claim
         self._places[sample] = self._gallery.add(sample.cells)
         self.bytes += sample.size
@@ -104,7 +107,7 @@ class Selection:
             self._gallery.remove(self._places.pop(gone))
             self.bytes -= gone.size
 
-    def _pop_worst(self, newest: Claim) -> Sample:
+    def _pop_worst(self, newest: Claim) -> Candidate:
         """Ties go against the newest sample's class and role, or others would swap without end."""
         label = max(self._counts, key=lambda name: (self._counts[name], name == newest.label))
         pools = self._pools[label]

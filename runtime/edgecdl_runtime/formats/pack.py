@@ -4,6 +4,7 @@ It is an archive signed by the device, then sealed to the project's public key. 
 can read it; a stolen device cannot open even its own packs. Samples carry no predicted label.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
@@ -15,14 +16,16 @@ from pydantic import Field
 
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.formats.archive import MANIFEST, read_archive, write_archive
-from edgecdl_runtime.formats.enrolment import DeviceName, Enrolment
+from edgecdl_runtime.formats.enrolment import DEVICE_NAME, DeviceName, Enrolment
 from edgecdl_runtime.statistics.summary import Statistics
 from edgecdl_runtime.system.records import Record, Stored
 
 MAGIC = b"edgecdl pack\n"
 SUFFIX = ".pack"
 MAX_BYTES = 640 * 2**20  # the largest buffer, and its statistics
+MAIN_CAMERA = "main"  # a device's only one
 _SAMPLES = "samples/"
+_ORIGIN = re.compile(rf"{_SAMPLES}({DEVICE_NAME})/(?:([0-9a-f]{{16}})/)?\d+\.jpg")
 
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -52,9 +55,16 @@ def pack_name(manifest: PackManifest) -> str:
 
 
 @dataclass(frozen=True)
+class Sample:
+    image: bytes  # a JPEG
+    camera: str = MAIN_CAMERA
+    visit: str | None = None  # shared by the samples of one visit or burst
+
+
+@dataclass(frozen=True)
 class Pack:
     manifest: PackManifest
-    samples: list[bytes]  # encoded images, at the model's size
+    samples: list[Sample]
 
     @property
     def is_empty(self) -> bool:
@@ -63,7 +73,7 @@ class Pack:
         return not self.samples and not (statistics and statistics.count)
 
     def to_bytes(self, enrolment: Enrolment) -> bytes:
-        members = {f"{_SAMPLES}{index}.jpg": data for index, data in enumerate(self.samples)}
+        members = {_name(sample, index): sample.image for index, sample in enumerate(self.samples)}
         members[MANIFEST] = self.manifest.to_json()
         project = VerifyKey(bytes.fromhex(enrolment.project_key)).to_curve25519_public_key()
         return MAGIC + SealedBox(project).encrypt(write_archive(members, enrolment.signing_key()))
@@ -89,5 +99,14 @@ class Pack:
                 f"{origin} is not signed by an enrolled device (it names {manifest.device}, which "
                 "is unknown or revoked); admit devices with `edgecdl enroll`"
             )
-        samples = [data for name, data in archive.members.items() if name.startswith(_SAMPLES)]
-        return cls(manifest, samples)
+        names = [name for name in archive.members if name.startswith(_SAMPLES)]
+        return cls(manifest, [_sample(name, archive.members[name]) for name in names])
+
+
+def _name(sample: Sample, index: int) -> str:
+    return _SAMPLES + "/".join(filter(None, [sample.camera, sample.visit, f"{index}.jpg"]))
+
+
+def _sample(name: str, image: bytes) -> Sample:
+    origin = _ORIGIN.fullmatch(name)
+    return Sample(image, origin[1], origin[2]) if origin else Sample(image)

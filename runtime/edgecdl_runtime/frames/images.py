@@ -29,6 +29,9 @@ MAX_PIXELS = 250_000_000  # phones have 200 million
 if Image.MAX_IMAGE_PIXELS:  # Pillow has only this one limit, for the whole process
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
+_KEPT_SIDE = 224  # enough for a teacher, a person and most backbones
+_KEPT_ASPECT = 4  # the longest side that is kept, over that; a longer one is squeezed
+
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -52,26 +55,71 @@ def prepare(picture: Picture, size: int, color: Color = "rgb", region: Region = 
 
     `color` is the channel order of an array; files and PIL images know their own.
     """
-    if color not in ("rgb", "bgr"):
-        raise InputError(f"color is {color!r}; expected 'rgb' or 'bgr'")
+    with _decoded(picture, size, color, region) as image:
+        return _resize(image, (size, size))
+
+
+def shrink(picture: Picture, size: int, region: Region = WHOLE) -> Pixels:
+    """Return `picture` upright, at the size at which it is kept for a model of `size` pixels.
+
+    Its shorter side becomes `size` or 224, whichever is more, and it is never enlarged.
+    """
+    side = max(size, _KEPT_SIDE)
+    with _decoded(picture, side, "rgb", region) as image:
+        scale = min(1, side / min(image.size))
+        width, height = (min(round(scale * length), _KEPT_ASPECT * side) for length in image.size)
+        return _resize(image, (width, height))
+
+
+def detach(picture: Picture, color: Color = "rgb") -> bytes | Image.Image:
+    """Return a copy that stays as it is when the caller reuses its array or rewrites its file."""
+    _check(picture, color)
+    if isinstance(picture, str | os.PathLike | bytes):
+        return read_image(picture)
     if isinstance(picture, np.ndarray):
-        pixels = _resize(_from_array(picture), size, region)
-        return np.ascontiguousarray(pixels[..., ::-1]) if color == "bgr" else pixels
-    if not isinstance(picture, str | os.PathLike | bytes | Image.Image):
-        raise ImageError(
-            f"got a {type(picture).__name__}; expected a path, encoded bytes, a PIL image "
-            "or a NumPy array"
-        )
+        return _from_array(picture, color)
+    with _decoded(picture, max(picture.size), color, WHOLE) as image:
+        copy = image.copy()
+    copy.info = {}  # it is upright already
+    return copy
+
+
+def read_image(file: str | os.PathLike[str] | bytes) -> bytes:
+    """Return an image file's bytes. Any other file is refused by its header, before it is read."""
+    if isinstance(file, bytes):
+        return file
+    with _opened(file, MAX_PIXELS):
+        return Path(file).read_bytes()
+
+
+@contextmanager
+def _decoded(picture: Picture, side: int, color: Color, region: Region) -> Iterator[Image.Image]:
+    """Yield the upright region in RGB or RGBA. A JPEG's may be reduced, but not below `side`."""
+    _check(picture, color)
+    if isinstance(picture, np.ndarray):
+        yield _cut(_from_array(picture, color), region)
+        return
     if isinstance(picture, TiffImageFile) and picture.tile and picture.fp and not picture.tell():
         picture.fp.seek(0)  # it is still unread; see `_opened`
         picture = picture.fp.read()
     if isinstance(picture, Image.Image):
         with _reading():
-            return _resize(_upright(picture), size, region)
+            yield _cut(_upright(picture), region)
+        return
     with _opened(picture, MAX_PIXELS) as image:
-        least = round(size / min(region[2] - region[0], region[3] - region[1]))
+        least = round(side / min(region[2] - region[0], region[3] - region[1]))
         image.draft(None, (least, least))  # JPEG decodes straight to 1/2, 1/4 or 1/8 scale
-        return _resize(_upright(image), size, region)
+        yield _cut(_upright(image), region)
+
+
+def _check(picture: object, color: str) -> None:
+    if color not in ("rgb", "bgr"):
+        raise InputError(f"color is {color!r}; expected 'rgb' or 'bgr'")
+    if not isinstance(picture, str | os.PathLike | bytes | Image.Image | np.ndarray):
+        raise ImageError(
+            f"got a {type(picture).__name__}; expected a path, encoded bytes, a PIL image "
+            "or a NumPy array"
+        )
 
 
 def check_size(data: bytes, limit: int) -> None:
@@ -135,22 +183,24 @@ def _from_deep_grey(image: Image.Image) -> Image.Image:
 
 
 def encode(pixels: Pixels) -> bytes:
-    """Compress prepared pixels for storage, with no metadata and full colour resolution."""
+    """Compress pixels for storage, with no metadata and full colour resolution."""
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "JPEG", quality=95, subsampling=0)
     return file.getvalue()
 
 
-def _from_array(array: NDArray[Any]) -> Image.Image:
+def _from_array(array: NDArray[Any], color: Color) -> Image.Image:
     if kind := _misfit(array):
         raise ImageError(
             f"got a {kind} array of shape {array.shape}; expected uint8 from 0 to 255, of shape "
             "(height, width, 3) or (height, width)"
         )
-    if array.shape[2:] == (1,):
-        array = array[..., 0]
+    height, width = array.shape[:2]
+    if array.shape[2:] in ((), (1,)):
+        return Image.frombytes("L", (width, height), array.tobytes())
     # A camera's fourth channel is padding, often zero, so it is not read as transparency.
-    return Image.fromarray(array[..., :3] if array.ndim == 3 else array)
+    layout = color.upper() + ("X" if array.shape[2] == 4 else "")
+    return Image.frombytes("RGB", (width, height), np.ascontiguousarray(array), "raw", layout)
 
 
 def _misfit(array: NDArray[Any]) -> str | None:
@@ -165,13 +215,16 @@ def _misfit(array: NDArray[Any]) -> str | None:
     return None if array.ndim in (2, 3) and array.size else "flat or empty"
 
 
-def _resize(image: Image.Image, size: int, region: Region) -> Pixels:
+def _cut(image: Image.Image, region: Region) -> Image.Image:
     if region != WHOLE:
         left, top, right, bottom = np.multiply(region, image.size * 2)
         image = image.crop((int(left), int(top), math.ceil(right), math.ceil(bottom)))
     mode = "RGBA" if image.has_transparency_data else "RGB"
-    image = image if image.mode == mode else image.convert(mode)
-    image = image.resize((size, size), Image.Resampling.BILINEAR, reducing_gap=2.0)
-    if mode == "RGBA":
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _resize(image: Image.Image, shape: tuple[int, int]) -> Pixels:
+    image = image.resize(shape, Image.Resampling.BILINEAR, reducing_gap=2.0)
+    if image.mode == "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     return np.array(image)

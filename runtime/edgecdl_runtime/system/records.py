@@ -21,8 +21,6 @@ from pydantic import (
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.system.files import numbers_in, write_atomically
 
-SCHEMA = 1  # of every stored format
-
 _R = TypeVar("_R", bound="Record")
 
 
@@ -78,16 +76,21 @@ class Record(BaseModel):
             raise FormatError(f"{origin} cannot be read ({where}{cause}){remedy}") from None
 
 
-class Stored(Record):
-    """The top level of a stored format, which carries its schema number."""
+def schema(number: int) -> Any:
+    """Declare the schema that a format is written in."""
+    return Field(default=number, alias="schema")
 
-    schema_number: int = Field(default=SCHEMA, alias="schema")
+
+class Stored(Record):
+    """The top level of a stored format. One that changes raises its own `schema_number`."""
+
+    schema_number: int = schema(1)
 
     @field_validator("schema_number")
     @classmethod
     def _is_known(cls, number: int) -> int:
-        if number > SCHEMA:
-            raise ValueError(f"{number} is newer than {SCHEMA}; upgrade edgecdl")
+        if number > (newest := cls.model_fields["schema_number"].default):
+            raise ValueError(f"{number} is newer than {newest}; upgrade edgecdl")
         return number
 
 

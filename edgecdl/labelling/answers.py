@@ -1,0 +1,44 @@
+"""`label import`: a labelled round on the answers to a label export."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from edgecdl.data.arrivals import Arrivals, Origin
+from edgecdl.labelling.handoff import read_answers
+from edgecdl.project import Project
+from edgecdl.rounds.history import Version
+from edgecdl.rounds.naming import Label
+from edgecdl.rounds.request import Request
+from edgecdl.store.training import run_round
+from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.system.files import PathLike
+
+_log = logging.getLogger(__name__)
+
+
+def import_labels(project: Project, answers: PathLike, **options: Any) -> Version:
+    """The random share joins the guard set, and the rest train. `options` are those of `learn`.
+
+    The library keeps every answer, even if the gate refuses the round.
+    """
+    with project.writing():
+        project.existing()
+        given = read_answers(Path(answers), project.class_names())
+        questions = project.library.questions(given[0].export)
+        if given[-1].number >= len(questions.keys):
+            raise InputError(f"{answers} has an image that was renamed; give it its old name")
+        request = Request.of(project.config, "learn", questions.domain, **options)
+        catalogue, origins = project.catalogue(), {}
+        for answer in given:
+            item = catalogue.items.get(questions.keys[answer.number])
+            # The folder has the classes' names as they were at the export.
+            label = catalogue.naming.name(Label(answer.label, questions.version, by_person=True))
+            if item and item.has_pixels and label:
+                origins[item.key] = Origin(label=label)
+        if skipped := len(given) - len(origins):
+            problem = f"{skipped} answers are of images or classes that the project no longer has"
+            if not origins:
+                raise InputError(f"all {problem}; give their folders to `edgecdl learn`")
+            _log.warning("%s, and are left out", problem)
+        return run_round(project, request, Arrivals(project.pictures(), origins))

@@ -1,0 +1,147 @@
+"""`label export`: choose the images to ask about, and write them to a folder."""
+
+import logging
+import secrets
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from edgecdl.data.arrivals import Arrivals
+from edgecdl.data.duplicates import Lookalikes
+from edgecdl.data.holdouts import whole_groups
+from edgecdl.data.sets import Images
+from edgecdl.fleet.pooling import shares
+from edgecdl.fleet.streams import waiting_stream
+from edgecdl.labelling.choice import most_useful
+from edgecdl.labelling.handoff import Task, write_tasks
+from edgecdl.model.inference import choose_device, embed_all, logits_from, logits_of
+from edgecdl.model.student import Model
+from edgecdl.project import Project
+from edgecdl.rounds.naming import domain_name
+from edgecdl.rounds.sets import Sets
+from edgecdl.store.inputs import read_unlabelled
+from edgecdl.store.library import Questions
+from edgecdl.store.training import open_version, trim
+from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.system.files import PathLike, check_output, is_vacant
+
+_log = logging.getLogger(__name__)
+_MOST_CANDIDATES = 10_000
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    domain: str
+    useful: int
+    random: int
+
+
+def export_labels(
+    project: Project,
+    output: PathLike,
+    data: Sequence[PathLike] = (),
+    *,
+    domain: str | None = None,
+    count: int = 50,
+    random: int | None = None,
+    device: str | None = None,
+    seed: int = 0,
+) -> Exported:
+    """Write `count` useful images, and `random` others that no round has trained on."""
+    folder, target = Path(output).resolve(), choose_device(device)
+    if not is_vacant(folder):
+        raise InputError(f"{output} is not an empty folder, and may hold labels; name a new one")
+    check_output(folder.with_name(f".{folder.name}"))
+    with project.writing():
+        version, name = project.existing(), domain_name(domain or _only_domain(project))
+        arrivals = _arrivals(project, name, data)
+        state, sets = open_version(project, version, arrivals.pictures)
+        model, catalogue = state.model.to(target), sets.catalogue
+        catalogue.add(arrivals, name)
+        catalogue.exports += 1
+        own = (item for item in catalogue if item.domain == name)
+        images = Images.at(sets.pictures, arrivals.keys) if data else sets.images(own)
+        images = _unanswered(sets, images, seed)
+        drawn = _draw(sets, images, count, count // 2 if random is None else random)
+        catalogue.update(drawn.keys.tolist(), asked="random", export=catalogue.exports)
+        useful = _useful(model, images[~sets.reserved(images)], count, seed)
+        catalogue.update(useful.keys.tolist(), asked="useful", export=catalogue.exports)
+        keys = sorted(Images.join([drawn, useful]).keys.tolist())  # so the two kinds are mixed
+        if not keys:
+            raise InputError(f"there is no image of {name} to label; name some, or run a cycle")
+        questions = Questions(secrets.token_hex(4), name, version, keys)
+        tasks = _tasks(model, sets, keys)
+        trim(catalogue, project.config.memory)
+        project.library.save(catalogue, sets.pictures, questions)
+    with tempfile.TemporaryDirectory(prefix=".label-", dir=folder.parent) as scratch:
+        (staged := Path(scratch, "tasks")).mkdir()
+        write_tasks(staged, folder.name, questions.name, tasks, model.head.classes, version)
+        staged.rename(folder)
+    return Exported(Path(output), name, len(useful), len(drawn))
+
+
+def _only_domain(project: Project) -> str:
+    heard, naming = project.inbox.contacts(), project.naming()
+    names = {member.domain for name, member in project.devices.admitted().items() if name in heard}
+    counts = project.library.counts()
+    names |= {count.domain for count in counts if not naming.read(count.labels).by_person}
+    if len(names) != 1:
+        raise InputError(
+            f"name the domain with --domain ({', '.join(sorted(names)) or 'a new one'})"
+        )
+    return names.pop()
+
+
+def _arrivals(project: Project, domain: str, data: Sequence[PathLike]) -> Arrivals:
+    """Return the images of `data`, or else the samples that wait in the inbox."""
+    if data:
+        return read_unlabelled(project, list(map(Path, data)))
+    admitted, config = project.devices.admitted(), project.config.cycle
+    devices = {name: config.max_images for name in admitted if admitted[name].domain == domain}
+    return waiting_stream(project, shares(devices, config))
+
+
+def _unanswered(sets: Sets, images: Images, seed: int) -> Images:
+    """Return, shuffled, those that have no person's label, nor resemble an image that has."""
+    images = images[~sets.by_person(images)]
+    images = images[images.keys.argsort()]
+    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))
+    images = images[order[:_MOST_CANDIDATES]]
+    labelled = sets.images(item for item in sets.catalogue if sets.catalogue.read(item).by_person)
+    return images[~Lookalikes(images).of(labelled)]
+
+
+def _draw(sets: Sets, images: Images, useful: int, wanted: int) -> Images:
+    """Return the first images that can become guard images.
+
+    Each takes its whole group out of training, so groups may take at most half of the images.
+    """
+    wanted = min(wanted, len(images) * wanted // max(useful + wanted, 1))
+    if not wanted:
+        return images[:0]
+    untrained, taken = ~sets.trained_on(images), sets.reserved(images)
+    room = max(len(images) // 2, wanted) - int(taken.sum())
+    allowed = taken | whole_groups(sets.groups(images), untrained & ~taken, room)
+    drawn = images[allowed & untrained][:wanted]
+    if len(drawn) < wanted:
+        _log.warning(
+            "only %d random images could be drawn: the others, or their groups, have been trained "
+            "on or are needed for training",
+            len(drawn),
+        )
+    return drawn
+
+
+def _useful(model: Model, images: Images, count: int, seed: int) -> Images:
+    embeddings = embed_all(model, images).cpu()
+    return images[most_useful(embeddings, logits_from(model, embeddings), count, seed)]
+
+
+def _tasks(model: Model, sets: Sets, keys: Sequence[int]) -> list[Task]:
+    best = logits_of(model, Images.at(sets.pictures, keys)).softmax(1).max(1)
+    labels = [model.head.classes[label] for label in best.indices.tolist()]
+    return list(map(Task, map(sets.pictures.file, keys), labels, best.values.tolist()))

@@ -1,0 +1,187 @@
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from edgecdl import Project
+from edgecdl.labelling import export_labels, import_labels
+from edgecdl.model.head import Head
+from edgecdl_runtime import Classifier
+from tests.support import (
+    CLASSES,
+    answer,
+    configure,
+    labels_of,
+    load,
+    run,
+    run_json,
+    snapshot,
+    write_domain,
+)
+
+
+@pytest.fixture(scope="module")
+def adapted(learnt, dusk, tmp_path_factory):
+    folder = shutil.copytree(learnt / "project", tmp_path_factory.mktemp("adapted") / "project")
+    Project(folder).adapt(dusk, "dusk", device="cpu")
+    return folder
+
+
+@pytest.fixture
+def project(adapted, tmp_path):
+    """Day has people's labels, and dusk a model's."""
+    return Project(shutil.copytree(adapted, tmp_path / "project"))
+
+
+def counts(project):
+    found = run_json("classes", "--project", project.folder)
+    return {row["name"]: (row["labelled"], row["model_labelled"]) for row in found}
+
+
+def predictions(project, folder):
+    project.export(project.folder / "model.onnx")
+    classifier = Classifier(project.folder / "model.onnx")
+    return [classifier.predict(path).label for path in sorted(folder.rglob("*.png"))]
+
+
+def relabelled(source, target, **moves):
+    for path in source.rglob("*.png"):
+        (folder := target / moves.get(path.parent.name, path.parent.name)).mkdir(
+            parents=True, exist_ok=True
+        )
+        shutil.copy(path, folder / f"{path.parent.name}-{path.name}")
+    return target
+
+
+@pytest.mark.parametrize(
+    ("command", "edit"),
+    [
+        ("rename rows lines", {"rows": "lines"}),
+        ("rename rows Rows", {"rows": "Rows"}),
+        ("merge rows --into columns", {"rows": "columns"}),
+        ("merge checks rows --into rows", {"checks": "rows"}),
+        ("merge rows columns --into lines", {"rows": "lines", "columns": "lines"}),
+    ],
+)
+def test_an_edit_acts_on_the_head_and_every_domain_and_revert_undoes_it(
+    project, day, dusk, tmp_path, command, edit
+):
+    before, answers = counts(project), predictions(project, dusk)
+    made = run_json("classes", *command.split(), "--project", project.folder)
+    assert (made["version"], made["kind"], made["edit"]) == (3, "edit", edit)
+    assert predictions(project, dusk) == [edit.get(name, name) for name in answers]
+    expected = {}
+    for name, pair in before.items():
+        sums = expected.get(edit.get(name, name), (0, 0))
+        expected[edit.get(name, name)] = (sums[0] + pair[0], sums[1] + pair[1])
+    assert counts(project) == expected
+    project.revert(2)
+    assert counts(project) == before
+
+    project.revert(3)
+    assert project.adapt(dusk, "dusk", device="cpu").contents.classes == made["classes"]
+    assert project.evaluate(relabelled(day, tmp_path / "day", **edit)).accuracy > 0.9
+    run_json("report", "-o", tmp_path / "page.html", "--project", project.folder)
+
+
+def test_a_removed_class_is_neither_predicted_nor_trained_on_nor_asked_about(
+    project, day, tmp_path
+):
+    assert run("classes", "--project", project.folder, "remove", "rows").exit_code == 0
+    assert set(predictions(project, day)) == set(counts(project)) == {"checks", "columns"}
+    more = write_domain(tmp_path / "more", seed=5, classes=CLASSES[:2])
+    assert project.learn(more, "day", epochs=1).contents.classes == ["checks", "columns"]
+    assert load(project, 4).gmm.counts.shape == (2,)
+    result = run(
+        "label",
+        "export",
+        day,
+        "--domain",
+        "day",
+        "-o",
+        tmp_path / "ask",
+        "--project",
+        project.folder,
+    )
+    assert "no image of day to label" in result.stderr
+
+
+def test_a_class_that_is_merged_by_moving_its_folder_goes_from_every_domain(
+    project, day, dusk, tmp_path
+):
+    merged = relabelled(day, tmp_path / "merged", rows="columns")
+    result = run("learn", merged, "--domain", "day", "--project", project.folder)
+    assert "rows is now columns" in result.stdout
+    assert set(counts(project)) == set(predictions(project, dusk)) == {"checks", "columns"}
+    assert project.evaluate(relabelled(dusk, tmp_path / "dusk", rows="columns")).accuracy > 0.9
+
+
+def test_so_does_one_whose_folder_is_renamed(project, day, tmp_path):
+    made = project.learn(relabelled(day, tmp_path / "new", rows="lines"), "day", epochs=1)
+    assert (made.contents.classes, made.round.new_classes) == (["checks", "columns", "lines"], [])
+
+
+def test_correcting_some_labels_changes_no_class(project, day, tmp_path, caplog):
+    project = configure(project, gate={"enabled": False})
+    few = write_domain(tmp_path / "few", seed=5, per_class=2)
+    project.learn(few, "few", epochs=1)
+    project.learn(relabelled(few, tmp_path / "all of a few", rows="checks"), "few", epochs=1)
+    assert "classes merge" in caplog.text
+    (tmp_path / "part/checks").mkdir(parents=True)
+    for path in sorted(day.glob("rows/*"))[:25]:
+        shutil.copy(path, tmp_path / "part/checks")
+    made = project.learn(tmp_path / "part", "day", epochs=1)
+    assert (made.contents.classes, counts(project)["rows"][0]) == (list(CLASSES), 5)
+
+
+def test_labels_keep_their_meaning_across_a_rename_in_either_direction(project, dusk, tmp_path):
+    export_labels(project, tmp_path / "ask", [dusk], domain="dusk", count=12, random=0)
+    project.rename_class("rows", "lines")
+    import_labels(project, answer(tmp_path / "ask", dusk), epochs=1)
+    assert set(labels_of(project).values()) == {"checks", "columns", "lines"}
+    project.revert(2)
+    assert set(labels_of(project).values()) == set(CLASSES)
+
+
+def test_duct_goes_on_after_a_merge(project, day, dusk, tmp_path):
+    project = configure(project, gate={"enabled": False})
+    project.learn(day, "day", method="duct", epochs=1)
+    project.merge_classes(["checks"], "rows")
+    assert load(project, 4).experts["day"].labels.tolist() == [0, 1]
+    made = project.learn(relabelled(dusk, tmp_path / "dusk", checks="rows"), "dusk", method="duct")
+    assert made.contents.classes == ["rows", "columns"]
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("rename cats dogs", "no class 'cats'"),
+        ("rename rows columns", "use `edgecdl classes merge`"),
+        ("rename rows Columns", "differ only in case"),
+        ("rename rows \x1b", "control characters"),
+        ("merge rows --into rows", "nothing to merge"),
+        ("merge rows columns checks --into all", "at least two classes"),
+        ("remove cats", "no class 'cats'"),
+    ],
+)
+def test_a_wrong_edit_is_named_and_changes_nothing(project, command, cause):
+    before = snapshot(project.folder)
+    result = run("classes", *command.split(" "), "--project", project.folder)
+    assert (result.exit_code, cause in result.stderr) == (1, True)
+    assert snapshot(project.folder) == before
+
+
+@given(st.lists(st.sampled_from([0, 1, None]), min_size=3, max_size=3), st.integers(0, 99))
+def test_a_regrouped_class_has_the_best_logit_of_its_members(more, seed):
+    torch.manual_seed(seed)
+    head, targets = Head(8, list("abcde")), [0, 1, *more]
+    head.set_rows("", torch.arange(5), torch.randn(5, 8))
+    head.set_rows("night", torch.randperm(5)[:3], torch.randn(3, 8))
+    embeddings = torch.nn.functional.normalize(torch.randn(20, 8))
+    before = head(embeddings)
+    head.regroup(["a", "b"], targets)
+    members = [[target == new for target in targets] for new in (0, 1)]
+    expected = torch.stack([before[:, own].amax(1) for own in members], 1)
+    torch.testing.assert_close(head(embeddings), expected)
