@@ -134,7 +134,7 @@ def test_old_defaults_become_comments_and_the_users_own_lines_stay(root):
 
 
 @pytest.mark.parametrize(
-    "text", ["learn.epochs = 15\nlearn.rate = 0.5", "learn = {epochs = 15, rate = 0.5}"]
+    "text", ["learn.epochs = 15\nlearn.rate = 0.5", "[learn]\r\n  epochs=15\r\nrate=0.5"]
 )
 def test_so_do_settings_in_any_form_of_toml(tmp_path, text):
     (path := tmp_path / "edgecdl.toml").write_text(text, encoding="utf-8-sig")

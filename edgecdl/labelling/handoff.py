@@ -71,7 +71,7 @@ def write_tasks(
     for number, task in enumerate(tasks):
         path = f"{_folder_name(task.predicted)}/predicted-{export}-{number:04}.png"
         with Image.open(io.BytesIO(task.file)) as image:
-            image.save(folder / path)
+            image.convert("RGB").save(folder / path)
         result = {"from_name": "label", "to_name": "image", "type": "choices"}
         prediction = {
             "model_version": f"edgecdl version {version}",

@@ -80,8 +80,9 @@ class _Mover:
         """Return its guard images' keys."""
         items, classes = self._catalogue.items, version.contents.classes
         for key in tensors["trained"].tolist():
-            items.setdefault(key, Item(key, domain, has_pixels=False))
-            self._catalogue.update([key], trained=True)
+            # Another version may have held it out.
+            item = items.setdefault(key, Item(key, domain, has_pixels=False))
+            self._catalogue.update([key], trained=True, role="replay" if item.labels else "waiting")
         for group in (group_in(domain, name) for name in tensors["guard_groups"].tolist()):
             items[group] = Item(group, domain, group=group, role="guard", has_pixels=False)
         for pixels in tensors["held_back"]:

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
-from tomlkit.items import Table
+from tomlkit.exceptions import TOMLKitError
 
-from edgecdl.config import Config, Section, default_line
+from edgecdl.config import Config, Memory, default_line
 from edgecdl_runtime.system.files import remove_partial_files, write_atomically
 
 _DEFAULTS: dict[str, Any] = {
@@ -81,31 +81,38 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def migrate_settings(path: Path, *, only_if_complete: bool = False) -> None:
-    """Turn each value that equals its old default into a comment. The user's own lines stay.
+    """Turn each line that sets a key to its old default into a comment. All other lines stay.
 
     A file that has every old key is known to be from schema 1, even with no store beside it.
     """
     chosen = Config.read(path).model_dump(exclude_unset=True)  # it names any mistake in the file
-    if only_if_complete and not _has_all(chosen, _DEFAULTS):
+    if only_if_complete and not _leaves(chosen).keys() >= _leaves(_DEFAULTS).keys():
         return
-    document = tomlkit.parse(path.read_text(encoding="utf-8-sig"))
-    _drop_defaults(document, _DEFAULTS, Config())
+    header, lines = "", []
+    for line in path.read_text(encoding="utf-8-sig").splitlines(keepends=True):
+        header = line if line.lstrip().startswith("[") else header
+        lines.append(_commented(line) if _sets_a_default(header, line) else line)
     remove_partial_files(path.resolve().parent)
-    write_atomically(path.resolve(), document.as_string().encode(), path.stat().st_mode & 0o777)
+    write_atomically(path.resolve(), "".join(lines).encode(), path.stat().st_mode & 0o777)
 
 
-def _has_all(values: dict[str, Any], defaults: dict[str, Any]) -> bool:
-    return all(
-        key in values and (not isinstance(default, dict) or _has_all(values[key], default))
-        for key, default in defaults.items()
-    )
+def _sets_a_default(header: str, line: str) -> bool:
+    try:
+        values = _leaves(tomlkit.parse(header + line).unwrap())
+    except TOMLKitError:  # the header itself, or part of a value that has several lines
+        return False
+    return bool(values) and all(pair in _leaves(_DEFAULTS).items() for pair in values.items())
 
 
-def _drop_defaults(table: Any, defaults: dict[str, Any], section: Section) -> None:
-    for key in [key for key in defaults if key in table]:
-        if isinstance(defaults[key], dict):
-            _drop_defaults(table[key], defaults[key], getattr(section, key))
-        elif table[key] == defaults[key]:
-            del table[key]
-            if isinstance(table, Table) and not table.is_super_table():
-                table.add(tomlkit.comment(default_line(section, key)))
+def _commented(line: str) -> str:
+    """A comment shows the present default, where that has changed."""
+    if line.startswith("replay_per_class"):
+        return f"# {default_line(Memory(), 'replay_per_class')}\n"
+    return f"# {line}"
+
+
+def _leaves(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    found = {}
+    for key, value in values.items():
+        found |= _leaves(value, f"{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return found
