@@ -13,6 +13,7 @@ from tests.support import (
     CLASSES,
     answer,
     configure,
+    key_of,
     labels_of,
     load,
     run,
@@ -118,29 +119,56 @@ def test_a_class_that_is_merged_by_moving_its_folder_goes_from_every_domain(
     assert project.evaluate(relabelled(dusk, tmp_path / "dusk", rows="columns")).accuracy > 0.9
 
 
-def test_so_does_one_whose_folder_is_renamed(project, day, tmp_path):
-    made = project.learn(relabelled(day, tmp_path / "new", rows="lines"), "day", epochs=1)
-    assert (made.contents.classes, made.round.new_classes) == (["checks", "columns", "lines"], [])
-
-
-def test_correcting_some_labels_changes_no_class(project, day, tmp_path, caplog):
+@pytest.mark.parametrize(
+    "moves", [{"rows": "columns"}, {"rows": "lines"}, {"columns": "lines", "rows": "columns"}]
+)
+def test_so_it_does_from_a_larger_labelled_domain_and_revert_undoes_it(
+    project, day, tmp_path, moves
+):
     project = configure(project, gate={"enabled": False})
-    few = write_domain(tmp_path / "few", seed=5, per_class=2)
-    project.learn(few, "few", epochs=1)
-    project.learn(relabelled(few, tmp_path / "all of a few", rows="checks"), "few", epochs=1)
-    assert "classes merge" in caplog.text
+    project.learn(write_domain(tmp_path / "site", seed=5, per_class=40), "site", epochs=1)
+    before = labels_of(project)
+    made = project.learn(relabelled(day, tmp_path / "new", **moves), "day", epochs=1)
+    assert (made.round.edit, made.round.new_classes) == (moves, [])
+    assert labels_of(project) == {key: moves.get(name, name) for key, name in before.items()}
+    project.revert(3)
+    assert labels_of(project) == before
+
+
+@pytest.mark.parametrize(
+    ("wrong", "edit"),
+    [
+        ({"columns": "rows"}, {}),
+        ({"columns": "rows", "rows": "columns"}, {}),
+        ({"rows": "rwos"}, {"rwos": "rows"}),
+    ],
+)
+def test_mending_a_later_domains_folders_changes_no_class_of_the_others(
+    project, tmp_path, wrong, edit
+):
+    project, site = configure(project, gate={"enabled": False}), tmp_path / "site"
+    write_domain(site, seed=5, per_class=40, classes=list(wrong))
+    before = labels_of(project)
+    project.learn(relabelled(site, tmp_path / "wrong", **wrong), "site", epochs=1)
+    made = project.learn(site, "site", epochs=1)
+    assert (made.round.edit, made.contents.classes) == (edit, list(CLASSES))
+    truth = {key_of(path): path.parent.name for path in site.rglob("*.png")}
+    assert labels_of(project) == before | truth
+
+
+def test_correcting_most_of_a_class_leaves_the_class(project, day, tmp_path):
     (tmp_path / "part/checks").mkdir(parents=True)
     for path in sorted(day.glob("rows/*"))[:25]:
         shutil.copy(path, tmp_path / "part/checks")
-    made = project.learn(tmp_path / "part", "day", epochs=1)
+    made = configure(project, gate={"enabled": False}).learn(tmp_path / "part", "day", epochs=1)
     assert (made.contents.classes, counts(project)["rows"][0]) == (list(CLASSES), 5)
 
 
 def test_labels_keep_their_meaning_across_a_rename_in_either_direction(project, dusk, tmp_path):
     export_labels(project, tmp_path / "ask", [dusk], domain="dusk", count=12, random=0)
-    project.rename_class("rows", "lines")
+    project.rename_class("rows", "Rows")
     import_labels(project, answer(tmp_path / "ask", dusk), epochs=1)
-    assert set(labels_of(project).values()) == {"checks", "columns", "lines"}
+    assert set(labels_of(project).values()) == {"checks", "columns", "Rows"}
     project.revert(2)
     assert set(labels_of(project).values()) == set(CLASSES)
 

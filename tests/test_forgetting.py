@@ -107,3 +107,27 @@ def test_what_the_project_does_not_have_is_named_and_nothing_changes(project, tm
     result = run("forget", kind, other, "--project", project.folder)
     assert (result.exit_code, len(result.stderr.splitlines())) == (1, 1)
     assert snapshot(project.folder) == before
+
+
+def test_a_revoked_devices_packs_go_from_the_exchange_too(project):
+    publish(project)
+    devices = [enrol(project, name) for name in ("stolen", "kept")]
+    project.revoke("stolen")
+    for seed in (0, 1):
+        collect(project)
+        for device in devices:
+            feed(device, frames(seed, 5))
+            device.sync()
+    assert forget(project, "device", "stolen")["packs"] == 3  # the first was sent twice
+    assert collect(project).samples == 5
+
+
+def test_rough_copies_go_and_what_only_looks_alike_is_counted(project, tmp_path):
+    (tmp_path / "site").mkdir()
+    picture = Image.fromarray(frames(9, 1)[0]).resize((200, 150), Image.Resampling.BICUBIC)
+    picture.save(tmp_path / "site/first.png")
+    picture.save(tmp_path / "site/copy.jpg", quality=75)
+    picture.point(lambda level: level + 10).save(tmp_path / "site/later.png")
+    export_labels(project, tmp_path / "ask", [tmp_path / "site"], domain="site", random=0)
+    result = forget(project, "image", tmp_path / "site/first.png")
+    assert (result["images"], result["similar"]) == (2, 1)

@@ -9,6 +9,7 @@ from PIL import Image
 from edgecdl import methods
 from edgecdl.labelling import export_labels, import_labels
 from edgecdl_runtime.device.visits import Visits
+from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.frames.thumbnails import thumbnail
 from tests.support import (
     CLASSES,
@@ -66,6 +67,14 @@ def test_a_lists_guard_groups_stay_out_of_later_rounds_of_both_kinds(project, tm
     project.learn(tmp_path / "list.csv", "site")
     project.adapt(site, "other")
     project.learn(site, "site")
+    renamed = (
+        f"{p},{p.parent.name},new {n}"
+        for p, n in groups.items()
+        if key_of(p) in guard_keys(project)
+    )
+    (tmp_path / "list.csv").write_text("\n".join(["path,label,group", *renamed]))
+    with pytest.raises(InputError, match="every image is held out"):
+        project.learn(tmp_path / "list.csv", "site")
     guard = guard_keys(project)
     held = {group for path, group in groups.items() if key_of(path) in guard}
     members = {key_of(path) for path, group in groups.items() if group in held}

@@ -106,7 +106,7 @@ def test_any_class_name_survives_the_round_trip(tmp_path):
     names = ["a/b", "..", "50%2F", '<"é">', "__MACOSX", ".hidden", "why?", "$RECYCLE.BIN"]
     tasks = [Task(encode(frames(0, 1)[0]), name, 0.5) for name in names]
     write_tasks(tmp_path, "out", "0" * 8, tasks, names, 1)
-    assert [answer.label for answer in read_answers(tmp_path, names)] == names
+    assert [answer.label for answer in read_answers(tmp_path)] == names
     choices = ElementTree.parse(tmp_path / "label-studio.xml").iter("Choice")
     assert [choice.get("value") for choice in choices] == names
 

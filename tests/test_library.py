@@ -112,12 +112,27 @@ def test_a_refused_rounds_labels_wait_for_the_next_round_on_their_domain(project
         patch.setitem(methods.LEARN, "confuse", confuse)
         where = ("--project", project.folder)
         result = run("learn", dusk, "--domain", "dusk", "--method", "confuse", *where)
-    assert (result.exit_code, "labels are kept" in result.stdout) == (3, True)
+    assert (result.exit_code, "new labels are kept" in result.stdout) == (3, True)
     assert (roles(project, "dusk"), len(labels_of(project))) == ({"waiting": 90}, 180)
     assert not sets_of(project).replay(Memory()).of("dusk").any()
     more = write_domain(tmp_path / "more", seed=5, per_class=2, light=0.4)
     project.learn(more, "dusk")
     assert (roles(project, "dusk").total(), roles(project, "dusk")["waiting"]) == (96, 0)
+
+
+def test_a_refused_round_changes_nothing_that_is_in_use(project, day, tmp_path, monkeypatch):
+    def in_use():
+        return {item.key: item for item in project.catalogue() if item.in_use and item.has_pixels}
+
+    monkeypatch.setattr("edgecdl.rounds.gate.judge_guard", lambda *_: ["No."])
+    project, before = configure(project, memory={"replay_per_class": 26}), in_use()
+    for name, wrong in zip(CLASSES, ("columns", "checks", "rows"), strict=True):
+        shutil.copytree(day / name, tmp_path / "swapped" / wrong)
+    more = write_domain(tmp_path / "more", seed=5)
+    for folder, domain in ((tmp_path / "swapped", "day"), (day, "dya"), (more, "day")):
+        with pytest.raises(RefusedError):
+            project.learn(folder, domain, epochs=1)
+        assert in_use() == before
 
 
 def test_each_round_draws_another_share_of_a_large_library(project, tmp_path):

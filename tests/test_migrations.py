@@ -12,12 +12,13 @@ from itertools import count
 import numpy as np
 import pytest
 import tomlkit
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save
 
 from edgecdl import Project
 from edgecdl.config import Config
 from edgecdl.data.arrivals import group_in
 from edgecdl.store.migrations.settings import migrate_settings
+from edgecdl.store.objects import Objects
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.formats.bundle import BundleManifest
 from edgecdl_runtime.formats.card import Card
@@ -25,7 +26,7 @@ from edgecdl_runtime.formats.enrolment import Enrolment
 from edgecdl_runtime.formats.notices import Index, Receipt
 from edgecdl_runtime.formats.pack import PackManifest
 from tests.stored.describe import describe
-from tests.support import SIZE, key_of, load, snapshot, write_weights
+from tests.support import SIZE, key_of, load, roles, snapshot, write_weights
 from tests.test_stored import STORED
 
 
@@ -81,6 +82,22 @@ def test_samples_that_a_cycle_had_used_move_to_the_library_with_their_device(roo
     assert (project.library.count("camera"), list(project.inbox.each())) == (used, [])
 
 
+def test_labels_that_were_reverted_wait_and_those_that_were_corrected_stay_gone(root, caplog):
+    store = root / "project/store"
+    first = json.loads((store / "versions/1.json").read_text())
+    old = load_file(store / "objects" / first["contents"]["domains"]["day"])
+    old["replay"][0] = 255 - old["replay"][0]  # an image that no later version has
+    old["guard_labels"] = (old["guard_labels"] + 1) % 3
+    first["contents"]["domains"]["day"] = Objects(store / "objects").put(save(old))
+    (store / "versions/1.json").write_text(json.dumps(first))
+    (store / "current.json").write_text('{"schema": 1, "current": 3, "highest": 4}')
+    project = Project(root / "project")
+    item = project.catalogue().items[key_of(old["replay"][0])]
+    assert (item.labels, item.has_pixels) == ((), True)
+    assert set(roles(project, "brume épaisse")) == {"waiting"}
+    assert "labels of brume épaisse are from the reverted version 4" in caplog.text
+
+
 def _open_and_die(folder, survives):
     """Kill the process just before it changes a file or opens a database, after `survives`."""
     steps = iter(range(survives))
@@ -117,8 +134,10 @@ def test_a_migration_killed_at_any_point_is_finished_by_the_next_opening(root, t
 def test_a_damaged_old_version_does_not_keep_the_project_shut(root, caplog):
     contents = json.loads((root / "project/store/versions/3.json").read_text())["contents"]
     (root / "project/store/objects" / contents["domains"]["dusk"]).write_bytes(b"damaged")
+    (root / "project/store/labelling/1.json").write_bytes(b"{")
     assert describe(root)["project"]["current"] == 4
     assert "dusk in version 3 are damaged" in caplog.text
+    assert "label export 1 are damaged" in caplog.text
 
 
 def test_old_defaults_become_comments_and_the_users_own_lines_stay(root):

@@ -130,12 +130,17 @@ def _show_forgotten(result: "Forgotten", as_json: bool) -> None:
     remains = [
         f"What trained weights have learnt cannot be undone; rounds trained on {result.trained} of "
         "these images.",
-        "Copies elsewhere stay: in backups, exported label folders, reports, devices' buffers and "
-        "packs that have not been collected.",
+        "Copies elsewhere stay: in backups, exported label folders, reports, and whatever devices "
+        "have yet to deliver.",
     ]
+    if result.similar:
+        remains.append(
+            f"{result.similar} other pictures look nearly the same, and stay: a fixed camera's "
+            "other frames, or rougher copies. Name their own files, or forget their domain."
+        )
     done = (
         f"Deleted {result.images} images from the library, {result.labelled} of them labelled by "
-        f"people, and {result.samples} samples from the inbox."
+        f"people, {result.samples} samples from the inbox and {result.packs} packs."
     )
     show(as_json, asdict(result) | {"remains": remains}, "\n".join([done, *remains]))
 

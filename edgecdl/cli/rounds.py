@@ -89,8 +89,9 @@ def run_round(run: Callable[[], Version], as_json: bool) -> None:
         lines = [verdict, *(f"- {reason}" for reason in refusal.reasons), *_skipped(refusal.round)]
         if refusal.round.kind == "learn":
             lines.append(
-                f"Its labels are kept, and join the next labelled round on {refusal.round.domain}. "
-                "If they are wrong, correct them or `edgecdl forget` their images."
+                "Its new labels are kept, and join the next labelled round on "
+                f"{refusal.round.domain}; if they are wrong, correct them or `edgecdl forget` "
+                "their images. Labels that were in use stay as they were."
             )
         show(as_json, _describe(refusal), "\n".join(lines))
         raise click.exceptions.Exit(REFUSED) from None
@@ -166,7 +167,7 @@ def _outcome(entry: Version | Refusal) -> str:
 
 def _guard(version: Version) -> str:
     shares = (f"{name} {percent(share)}" for name, share in version.guard_accuracy.items())
-    return f"Guard accuracy: {', '.join(shares)}"
+    return f"Guard accuracy: {', '.join(shares) or 'unverified'}"
 
 
 COMMANDS = [learn, adapt, log, revert]

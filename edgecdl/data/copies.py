@@ -1,51 +1,60 @@
 """Recognise pictures again, after they have been resized or compressed. Needs no torch.
 
-Two files are copies of one picture if they are near-duplicates, and no small block of their pixels
-differs by more than compression explains. So a frame is not a copy of one that lacks its defect.
+Two files are compared on a coarse grid, where compression's errors cancel and a small mark does
+not. Their gap is the largest difference in any cell.
 """
 
+import io
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
-from scipy.spatial import KDTree
+from PIL import Image, ImageChops
 
 from edgecdl.data.pictures import Pictures
-from edgecdl_runtime.frames.images import Pixels, prepare, shrink
-from edgecdl_runtime.frames.thumbnails import TOLERANCE, alike, thumbnail
+from edgecdl_runtime.frames.images import prepare
+from edgecdl_runtime.frames.thumbnails import thumbnail
 
-_BLOCK = 4  # pixels to a side, at the model's size
-_SAME = 6  # levels out of 255
-_ROUGHLY = 3 * TOLERANCE  # thumbnails of two decodings of one picture lie well within this
+SAME = 4  # levels out of 255. A fixed camera's different frames begin just above this
+SIMILAR = 16  # the most that a rough copy differs by
+_GRID = 32  # cells to a side, each of at least two pixels
+_COLOUR_CELL = 4  # cells to a side that share a colour, which codecs keep less exactly
+_CORRELATION = 0.8  # of two thumbnails, from which their files are compared
+_NEAREST = 4  # indexed pictures that a file is compared with
 
 
 class Copies:
-    """An index of some `pictures` that were read to be kept."""
+    """An index of some `pictures`, which were read to be kept."""
 
     def __init__(self, pictures: Pictures, keys: Sequence[int]) -> None:
         self._pictures, self._keys = pictures, keys
-        self._tree: KDTree = KDTree(pictures.thumbnails(keys))
+        self._directions = _unit(pictures.thumbnails(keys))
 
     def may_be(self, thumbnails: NDArray[np.int16]) -> NDArray[np.bool_]:
-        """Return which of these thumbnails (N, CELLS) are worth a look with `of`."""
-        distances, _ = self._tree.query(thumbnails, p=np.inf, distance_upper_bound=_ROUGHLY)
-        near: NDArray[np.bool_] = np.isfinite(distances)
+        """Return which of these thumbnails (N, CELLS) are worth a look with `gaps`."""
+        near: NDArray[np.bool_] = (_unit(thumbnails) @ self._directions.T).max(1) >= _CORRELATION
         return near
 
-    def of(self, file: bytes) -> set[int]:
-        """Return the keys of the indexed pictures that an image file is a copy of."""
-        pixels = self._decoded(file)
-        near = self._tree.query_ball_point(thumbnail(pixels), _ROUGHLY, p=np.inf)
-        keys = (self._keys[index] for index in near)
-        return {key for key in keys if _same(pixels, self._decoded(self._pictures.file(key)))}
-
-    def _decoded(self, file: bytes) -> Pixels:
-        """Take every format the same way, through the size at which pictures are kept."""
-        return prepare(shrink(file, self._pictures.size), self._pictures.size)
+    def gaps(self, file: bytes) -> dict[int, int]:
+        """Return an image file's gap to the indexed pictures that are most like it, by key."""
+        correlations = self._directions @ _unit(thumbnail(prepare(file, self._pictures.size)))
+        nearest = np.argsort(-correlations)[:_NEAREST]
+        keys = [self._keys[index] for index in nearest if correlations[index] >= _CORRELATION]
+        return {key: _gap(file, self._pictures.file(key)) for key in keys}
 
 
-def _same(first: Pixels, second: Pixels) -> bool:
-    blocks = [np.asarray(Image.fromarray(part).reduce(_BLOCK), int) for part in (first, second)]
-    is_close = np.abs(blocks[0] - blocks[1]).max() <= _SAME
-    return bool(is_close) and alike(thumbnail(first), thumbnail(second))
+def _unit(thumbnails: NDArray[np.int16]) -> NDArray[np.float32]:
+    points = thumbnails.astype(np.float32)
+    units: NDArray[np.float32] = points / (np.linalg.norm(points, axis=-1, keepdims=True) + 1e-6)
+    return units
+
+
+def _gap(*files: bytes) -> int:
+    first, second = (Image.open(io.BytesIO(file)).convert("YCbCr") for file in files)
+    grid = max(min(_GRID, min(*first.size, *second.size) // 2), _COLOUR_CELL)
+
+    def differences(cells: int) -> NDArray[np.uint8]:
+        sides = [part.resize((cells, cells), Image.Resampling.BILINEAR) for part in (first, second)]
+        return np.asarray(ImageChops.difference(*sides))
+
+    return int(max(differences(grid)[..., 0].max(), differences(grid // _COLOUR_CELL).max()))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from edgecdl.data.arrivals import Arrivals, Origin
+from edgecdl.data.listing import Classes
 from edgecdl.labelling.handoff import read_answers
 from edgecdl.project import Project
 from edgecdl.rounds.history import Version
@@ -24,16 +25,20 @@ def import_labels(project: Project, answers: PathLike, **options: Any) -> Versio
     """
     with project.writing():
         project.existing()
-        given = read_answers(Path(answers), project.class_names())
+        given = read_answers(Path(answers))
         questions = project.library.questions(given[0].export)
         if given[-1].number >= len(questions.keys):
             raise InputError(f"{answers} has an image that was renamed; give it its old name")
         request = Request.of(project.config, "learn", questions.domain, **options)
         catalogue, origins = project.catalogue(), {}
+        shown = project.versions.record(questions.version).contents.classes
+        classes = Classes(project.class_names())
         for answer in given:
             item = catalogue.items.get(questions.keys[answer.number])
-            # The folder has the classes' names as they were at the export.
-            label = catalogue.naming.name(Label(answer.label, questions.version, by_person=True))
+            if answer.label in shown:  # that class may have been edited since
+                label = catalogue.naming.name(Label(answer.label, questions.version, True))
+            else:
+                label = classes.match(answer.label, str(answers))
             if item and item.has_pixels and label:
                 origins[item.key] = Origin(label=label)
         if skipped := len(given) - len(origins):

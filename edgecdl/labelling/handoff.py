@@ -90,9 +90,9 @@ def write_tasks(
         (folder / file).write_text(text, encoding="utf-8")
 
 
-def read_answers(path: Path, known: Sequence[str]) -> list[Answer]:
+def read_answers(path: Path) -> list[Answer]:
     """Return one answer for each image, in order. Those that were given two classes are refused."""
-    classes = Classes(known)
+    classes = Classes([])
     answers: dict[tuple[str, int], Answer] = {}
     for where, label in _of_folders(path) if path.is_dir() else _of_label_studio(path):
         if not (names := _NAME.findall(where)):

@@ -75,12 +75,12 @@ def export_labels(
             raise InputError(f"there is no image of {name} to label; name some, or run a cycle")
         questions = Questions(secrets.token_hex(4), name, version, keys)
         tasks = _tasks(model, sets, keys)
-        trim(catalogue, project.config.memory)
-        project.library.save(catalogue, sets.pictures, questions)
-    with tempfile.TemporaryDirectory(prefix=".label-", dir=folder.parent) as scratch:
-        (staged := Path(scratch, "tasks")).mkdir()
-        write_tasks(staged, folder.name, questions.name, tasks, model.head.classes, version)
-        staged.rename(folder)
+        with tempfile.TemporaryDirectory(prefix=".label-", dir=folder.parent) as scratch:
+            (staged := Path(scratch, "tasks")).mkdir()
+            write_tasks(staged, folder.name, questions.name, tasks, model.head.classes, version)
+            trim(catalogue, project.config.memory)
+            project.library.save(catalogue, sets.pictures, questions)
+            staged.rename(folder)
     return Exported(Path(output), name, len(useful), len(drawn))
 
 
@@ -88,7 +88,9 @@ def _only_domain(project: Project) -> str:
     heard, naming = project.inbox.contacts(), project.naming()
     names = {member.domain for name, member in project.devices.admitted().items() if name in heard}
     counts = project.library.counts()
-    names |= {count.domain for count in counts if not naming.read(count.labels).by_person}
+    unlabelled = {count.domain for count in counts if not naming.read(count.labels).by_person}
+    names |= unlabelled & set(project.versions.record(project.existing()).guard_accuracy)
+    names = names or unlabelled  # those of refused rounds, if there is no other
     if len(names) != 1:
         raise InputError(
             f"name the domain with --domain ({', '.join(sorted(names)) or 'a new one'})"

@@ -15,7 +15,6 @@ from edgecdl.methods.jobs import LearnJob
 from edgecdl.methods.retraining import retrain_head
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
 from edgecdl.model.head import SHARED_BLOCK
-from edgecdl_runtime.errors import InputError
 
 
 def learn(job: LearnJob) -> None:
@@ -34,8 +33,6 @@ def learn(job: LearnJob) -> None:
 def fine_tune(job: LearnJob) -> None:
     """Train backbone and head. Replayed images count towards the epochs, so they cost no more."""
     model, config = job.model, job.config.learn
-    if len(model.head.classes) < 2:
-        raise InputError("a model needs images of at least two classes; add another class")
     trainer = Trainer(model, job.config.training)
     _add_missing_rows(trainer, job)
     replayed = config.batch_size // 2 if len(job.replay) else 0

@@ -4,7 +4,8 @@ Invariants:
 
 - Guard images, held-back images and open questions never go.
 - People's labels go last. Their images are still remembered, so they are not asked about again.
-- Otherwise the largest class of any domain gives way first, and its least typical, oldest images.
+- Otherwise the largest class of any domain gives way first, and in it the images that no round
+  has used, then the least typical, then the oldest.
 """
 
 from collections import defaultdict
@@ -22,7 +23,9 @@ def by_worth(catalogue: Catalogue, items: Iterable[Item]) -> dict[Cell, list[Ite
     for item in reversed(list(items)):
         cells[item.domain, catalogue.read(item).name].append(item)
     for members in cells.values():
-        members.sort(key=lambda item: (not catalogue.read(item).by_person, item.rank))
+        members.sort(
+            key=lambda item: (not catalogue.read(item).by_person, not item.in_use, item.rank)
+        )
     return cells
 
 

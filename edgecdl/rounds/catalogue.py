@@ -3,6 +3,7 @@
 Invariants:
 
 - An image is listed once. A person's label is only ever replaced by a later one of a person.
+- An image keeps the first group that it is given.
 - An image that was trained on stays marked so, whichever version is current.
 """
 
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from edgecdl.data.arrivals import NO_GROUP, Arrivals, Origin
+from edgecdl.data.arrivals import NO_GROUP, Arrivals
 from edgecdl.rounds.naming import Label, Naming, Reading
 
 OPEN_EXPORTS = 20  # the latest label exports, whose images wait for their answers
@@ -31,13 +32,18 @@ class Item:
     device: str = ""
     camera: str = ""
     group: int = NO_GROUP
-    labels: tuple[Label, ...] = ()  # oldest first
+    labels: tuple[Label, ...] = ()  # a person's, or else those of models, oldest first
     role: Role = "waiting"
     trained: bool = False
     rank: int = TYPICAL  # its place by distance from its class's mean, up to TYPICAL
     asked: Literal["", "useful", "random"] = ""  # why a label export chose it
     export: int = 0  # the last that did
     has_pixels: bool = True  # without them, it is remembered in case it comes again
+
+    @property
+    def in_use(self) -> bool:
+        """Whether rounds rely on its label."""
+        return self.role in ("replay", "guard")
 
 
 class Catalogue:
@@ -64,22 +70,34 @@ class Catalogue:
 
     def add(self, arrivals: Arrivals, domain: str) -> None:
         """List new images, and note what is new about those that come again."""
-        joined = {}  # a group that shares an image with a known one is part of it
+        joined = self._joined_groups(arrivals)
         for key in arrivals.keys:
             origin, known = arrivals.origins[key], self.items.get(key) or Item(key, domain)
-            if not origin.label and NO_GROUP not in (known.group, origin.group):
-                joined[origin.group] = known.group
-        for key in arrivals.keys:
-            origin, known = arrivals.origins[key], self.items.get(key) or Item(key, domain)
-            group = joined.get(origin.group, origin.group)
-            keeps_group = group == NO_GROUP or (known.group != NO_GROUP and not origin.label)
+            item = self._labelled(known, origin.label) if origin.label else known
+            has_label = self.read(known).by_person or self.read(known).name is not None
+            new_group = joined.get(origin.group, origin.group)
             self.items[key] = replace(
-                self._labelled(known, origin, domain),
+                item,
+                domain=domain if origin.label or not has_label else known.domain,
                 device=origin.device or known.device,
                 camera=origin.camera or known.camera,
-                group=known.group if keeps_group else group,
+                group=new_group if known.group == NO_GROUP else known.group,
                 has_pixels=True,
             )
+
+    def restore_those_in_use(self) -> None:
+        """Take back what a refused round's arrivals changed in images that rounds rely on.
+
+        A person's label still replaces a model's, since it is all that the person has said.
+        """
+        for before in (item for item in self.stored.values() if item.in_use):
+            item, reading = self.items[before.key], self.read(before)
+            if reading.by_person:
+                item = replace(item, labels=before.labels, role=before.role)
+            if reading.name is not None:
+                item = replace(item, domain=before.domain)
+            if item != self.items[before.key]:
+                self.items[before.key] = item
 
     def guess(self, names: Iterable[tuple[int, str]], domain: str) -> None:
         """Note a model's labels, by key, and let its images be replayed. People's labels stand."""
@@ -94,15 +112,21 @@ class Catalogue:
             if item.labels and (last := item.labels[-1]).version > version and not last.by_person:
                 self.update([item.key], labels=item.labels[:-1])
 
-    def _labelled(self, item: Item, origin: Origin, domain: str) -> Item:
-        """A label moves an image to the domain. Without one, it moves only if nothing uses it."""
+    def _labelled(self, item: Item, name: str) -> Item:
+        """An image with another label than before waits for a round to accept it."""
         reading = self.read(item)
-        if not origin.label:
-            is_free = not reading.by_person and (item.role != "replay" or reading.name is None)
-            return replace(item, domain=domain) if is_free else item
-        if reading.by_person and reading.name == origin.label:
-            return replace(item, domain=domain)
-        given = [label for label in item.labels if label.by_person]
-        labels = (*given, Label(origin.label, self.naming.version, by_person=True))
-        role: Role = "guard" if item.role == "guard" else "waiting"
-        return replace(item, domain=domain, labels=labels, role=role)
+        if reading.by_person and reading.name == name:
+            return item
+        stays = item.role == "guard" or reading.name == name
+        labels = (Label(name, self.naming.version, by_person=True),)
+        return replace(item, labels=labels, role=item.role if stays else "waiting")
+
+    def _joined_groups(self, arrivals: Arrivals) -> dict[int, int]:
+        """Return, for each group that shares an image with known ones, the one that it joins.
+
+        A group that is held out comes before any other.
+        """
+        again = [self.items[key] for key in arrivals.keys if key in self.items]
+        again.sort(key=lambda item: item.role == "guard" or item.asked == "random")
+        pairs = ((arrivals.origins[item.key].group, item.group) for item in again)
+        return {new: known for new, known in pairs if NO_GROUP not in (new, known)}

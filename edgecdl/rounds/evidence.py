@@ -82,7 +82,9 @@ def on_stream(
     after, classes = stream.labels, len(job.model.head.classes)
     changed = after != before.labels
     spread = evenness(after, classes, before.weights) - short_margin(len(stream))
-    asked = changed.nonzero()[: _MOST_ASKED if spread < job.config.gate.min_breadth else 0, 0]
+    asked = changed.nonzero()[:_MOST_ASKED, 0]
+    if spread >= job.config.gate.min_breadth:  # only a narrow stream needs the teacher's word
+        asked = asked[:0]
     votes = _nearest_class(job.teacher, labelled, stream.images[asked])
     return StreamEvidence(
         guarded=int(torch.isin(guard.labels, after).sum()),

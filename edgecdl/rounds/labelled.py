@@ -14,7 +14,7 @@ from edgecdl.methods.jobs import LearnJob
 from edgecdl.methods.training import steps_per_epoch
 from edgecdl.model.head import Head
 from edgecdl.model.inference import embed_all
-from edgecdl.rounds import edits, evidence, gate
+from edgecdl.rounds import evidence, gate, relabelling
 from edgecdl.rounds.candidate import ALL_HELD_OUT, Candidate, Outcome
 from edgecdl.rounds.consolidation import consolidate
 from edgecdl.rounds.sets import Sets
@@ -26,11 +26,14 @@ _FEWEST_STEPS = 60  # on answers, which are too few for their epochs to make a r
 def learn(candidate: Candidate, given: Images) -> Outcome:
     state, sets, domain = candidate.state, candidate.sets, candidate.request.domain
     head, catalogue = state.model.head, sets.catalogue
-    edit = edits.shown_by(catalogue, given.keys.tolist(), domain, head.classes)
-    names = [str(catalogue.read(item).name) for item in sets.items(given)]
-    added = new_classes(names, [*head.classes, *filter(None, edit.values())])
-    head.add_classes(added)
+    names = {item.key: str(catalogue.read(item).name) for item in sets.items(given)}
+    edit = relabelling.implied_edit(catalogue, domain, head.classes)
     candidate.take_number(edit)
+    if edit:
+        relabelling.restate(catalogue, names)
+    head.add_classes(added := new_classes(names.values(), head.classes))
+    if len(head.classes) < 2:
+        raise InputError("a model needs images of at least two classes; add another class")
     data = _with_waiting_labels(sets, given, domain)
     train = _extend_guard(candidate, data)
     _check_new_classes(head, train)

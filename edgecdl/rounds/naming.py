@@ -24,8 +24,7 @@ class Reading:
     """What an image's labels say. None is for no label, or one of a class that was removed."""
 
     by_person: bool = False  # whether a person has ever labelled it
-    name: str | None = None  # the person's latest, or else that of the latest model
-    former: str | None = None  # the person's label before that
+    name: str | None = None  # the person's, or else that of the latest model
 
 
 @dataclass(frozen=True)
@@ -40,11 +39,11 @@ class Naming:
 
     def __init__(self, steps: Mapping[int, _Step], version: int) -> None:
         self.version, self._steps = version, steps
-        self._lineage = []  # the first version, and on to this one
+        self.lineage = []  # the first version, and on to this one
         while version:
-            self._lineage.append(version)
+            self.lineage.append(version)
             version = steps[version].parent
-        self._lineage.reverse()
+        self.lineage.reverse()
         self._readings: dict[tuple[Label, ...], Reading] = {}
 
     @classmethod
@@ -53,10 +52,11 @@ class Naming:
         for number, version in records.items():
             edit, targets = version.round.edit, list(version.round.edit.values())
             before = records[version.parent].contents.classes if version.parent else []
+            staying = set(before) - edit.keys()
             renamed = {
                 new: old
                 for old, new in edit.items()
-                if new and new not in before and targets.count(new) == 1
+                if new and new not in staying and targets.count(new) == 1
             }
             steps[number] = _Step(version.parent or 0, edit, renamed)
         return cls(steps, current or 0)
@@ -69,9 +69,9 @@ class Naming:
         """A model's label counts only for its own version and those that descend from it."""
         if labels not in self._readings:
             given = [self.name(label) for label in labels if label.by_person]
-            guessed = [label for label in labels if label.version in self._lineage]
+            guessed = [label for label in labels if label.version in self.lineage]
             if given:
-                reading = Reading(True, given[-1], given[-2] if len(given) > 1 else None)
+                reading = Reading(by_person=True, name=given[-1])
             else:
                 reading = Reading(name=self.name(guessed[-1]) if guessed else None)
             self._readings[labels] = reading
@@ -80,10 +80,10 @@ class Naming:
     def name(self, label: Label) -> str | None:
         """Go back from the label's version to an ancestor of this one, and then forward."""
         name, version = label.name, label.version
-        while version in self._steps and version not in self._lineage:
+        while version in self._steps and version not in self.lineage:
             step = self._steps[version]
             name, version = step.renamed.get(name, name), step.parent
-        for later in (number for number in self._lineage if number > version):
+        for later in (number for number in self.lineage if number > version):
             if (edited := self._steps[later].edit.get(name, name)) is None:
                 return None
             name = edited

@@ -3,8 +3,8 @@
 Invariants:
 
 - No round trains on a guard image, on its near-duplicates or on its group.
-- A refused round leaves its images and their labels in the catalogue, and changes no image's role.
-  Only the answers to random questions become guard images whatever the gate decides.
+- A refused round leaves its images and their new labels in the catalogue, waiting. It changes no
+  person's label that rounds rely on. Answers to random questions become guard images all the same.
 """
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from edgecdl.rounds.consolidation import consolidate
 from edgecdl.rounds.labelled import learn
 from edgecdl.rounds.sets import Sets
 from edgecdl.rounds.unlabelled import adapt
+from edgecdl_runtime.errors import InputError
 
 
 def run(candidate: Candidate, images: Images, mix: Tensor | None) -> Outcome:
@@ -34,6 +35,7 @@ def run(candidate: Candidate, images: Images, mix: Tensor | None) -> Outcome:
         outcome = _edit(candidate)
     if outcome.reasons:
         catalogue.items, catalogue.naming = items, naming
+        catalogue.restore_those_in_use()
     return outcome
 
 
@@ -50,6 +52,8 @@ def _edit(candidate: Candidate) -> Outcome:
     state, sets, request = candidate.state, candidate.sets, candidate.request
     count = len(state.model.head.classes)
     candidate.take_number(request.edit)
+    if len(state.model.head.classes) < 2:
+        raise InputError("a model needs at least two classes, and this would leave fewer")
     if len(state.model.head.classes) < count:
         none = Labelled(images := sets.images([]), images.keys)
         consolidate(state, sets, "", none, embed_all(state.model, images), candidate.replay())

@@ -111,7 +111,8 @@ class Sets:
         """Return which images no round may train on.
 
         Those are the guard images, the open questions that are to become guard images, the groups
-        of both, and their near-duplicates. Labelled images are alike only if their labels are.
+        of both, and their near-duplicates. A labelled image is a near-duplicate only of a guard
+        image with the same label.
         """
         if isinstance(data, Labelled):
             images, alike = data.images, Lookalikes(data).of(self.guard())

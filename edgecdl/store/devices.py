@@ -79,12 +79,12 @@ class Devices:
         member = Member.read(self._member(name))
         write_atomically(self._member(name), member.model_copy(update={"revoked": True}).to_json())
 
-    def open_pack(self, data: bytes, origin: str) -> Pack:
-        return Pack.from_bytes(data, origin, self.signing_key(), self._device_key)
+    def open_pack(self, data: bytes, origin: str, *, revoked_too: bool = False) -> Pack:
+        def device_key(name: str) -> str | None:
+            member = Member.read(path) if (path := self._member(name)).exists() else None
+            return member.public_key if member and (revoked_too or not member.revoked) else None
 
-    def _device_key(self, name: str) -> str | None:
-        member = Member.read(path) if (path := self._member(name)).exists() else None
-        return member.public_key if member and not member.revoked else None
+        return Pack.from_bytes(data, origin, self.signing_key(), device_key)
 
     def _paths(self) -> list[Path]:
         return sorted((self._store / "devices").glob("[!.]*.json"))

@@ -124,7 +124,7 @@ def gather_evidence(
     if not evidence.domains and not evidence.others:
         raise InputError(
             "the project holds no images out, so there is nothing to check the export on; "
-            "name some real images with --check-with"
+            "`learn` from more, or name some real images with `export --check-with`"
         )
     return evidence
 

@@ -1,24 +1,25 @@
-"""Delete pictures from the library and the inbox, which are the only places that hold any."""
+"""Delete pictures from the library and the inbox, and a device's packs from the exchange."""
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from edgecdl.data.copies import SAME, SIMILAR, Copies
 from edgecdl.data.pictures import Pictures
 from edgecdl.rounds.catalogue import Catalogue, Item
 from edgecdl.rounds.naming import domain_name
 from edgecdl.store.inputs import read_unlabelled
 from edgecdl.store.layout import Store
-from edgecdl_runtime.errors import InputError
-
-if TYPE_CHECKING:
-    from edgecdl.data.copies import Copies
+from edgecdl_runtime.errors import ExchangeError, FormatError, InputError
+from edgecdl_runtime.exchange import PACKS, SET_ASIDE
+from edgecdl_runtime.formats import pack
 
 _log = logging.getLogger(__name__)
 _CHUNK = 4096  # thumbnails in memory at a time
+_NOWHERE = ""  # the domain of an image that has been forgotten
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Forgotten:
     labelled: int  # of those, by people
     trained: int  # that some version's weights have learnt from
     samples: int  # from the inbox
+    packs: int = 0  # from the exchange
+    similar: int = 0  # pictures that stay, though they look nearly the same
 
 
 def forget_domain(store: Store, name: str) -> Forgotten:
@@ -34,46 +37,77 @@ def forget_domain(store: Store, name: str) -> Forgotten:
     devices = {device for device, own in store.devices.members().items() if own.domain == name}
     items = [item for item in catalogue if item.domain == name]
     if not items and not devices:
-        known = ", ".join(sorted({item.domain for item in catalogue} - {""})) or "none"
+        known = ", ".join(sorted({item.domain for item in catalogue} - {_NOWHERE})) or "none"
         raise InputError(f"there is no domain {name!r}; the library has {known}")
-    return _forget(store, catalogue, items, _sent_by(store, devices))
+    return _forget_with_devices(store, catalogue, items, devices)
 
 
 def forget_device(store: Store, name: str) -> Forgotten:
     store.devices.check(name)
     catalogue = store.catalogue()
     items = [item for item in catalogue if item.device == name]
-    return _forget(store, catalogue, items, _sent_by(store, [name]))
+    return _forget_with_devices(store, catalogue, items, [name])
 
 
 def forget_images(store: Store, paths: Sequence[Path]) -> Forgotten:
-    """Forget the pictures in these files, in whatever size or encoding the project has them."""
-    from edgecdl.data.copies import Copies  # SciPy is slow to load
-
+    """Forget the pictures in these files, and their copies in other sizes and encodings."""
     given, catalogue = read_unlabelled(store, paths), store.catalogue()
-    copies = Copies(given.pictures, given.keys)
-    in_library = {key: {key} for key in given.keys if key in catalogue.items}
-    for key in _suspects(given.pictures, catalogue, copies):
-        if originals := copies.of(store.library.files([key])[0]):
-            in_library[key] = originals | in_library.get(key, set())
-    in_inbox = {held.number: copies.of(held.sample.image) for held in store.inbox.each()}
-    if not (found := set().union(*in_library.values(), *in_inbox.values())):
-        raise InputError("the project has none of these pictures, so nothing was deleted")
-    if missing := len(given.keys) - len(found):
+    copies, suspects = Copies(given.pictures, given.keys), store.pictures()
+    known = {item.key for item in catalogue if item.domain != _NOWHERE}
+    in_library = {
+        key: copies.gaps(suspects.file(key)) for key in _suspects(suspects, catalogue, copies)
+    }
+    in_library |= {key: {**in_library.get(key, {}), key: 0} for key in known & set(given.keys)}
+    in_inbox = {held.number: copies.gaps(held.sample.image) for held in store.inbox.each()}
+    keys, samples = _within(in_library, SAME), _within(in_inbox, SAME)
+    similar = sum(len(_within(part, SIMILAR)) for part in (in_library, in_inbox))
+    similar -= len(keys) + len(samples)
+    if not keys and not samples:
+        others = f", though {similar} of its own look nearly the same" if similar else ""
+        raise InputError(f"the project has none of these pictures{others}; nothing was deleted")
+    every = (
+        pair for part in (in_library, in_inbox) for gaps in part.values() for pair in gaps.items()
+    )
+    if missing := len(given.keys) - len({key for key, gap in every if gap <= SAME}):
         _log.warning("the project does not have %d of these %d pictures", missing, len(given.keys))
-    samples = [number for number, originals in in_inbox.items() if originals]
-    return _forget(store, catalogue, [catalogue.items[key] for key in in_library], samples)
+    items = [catalogue.items[key] for key in keys]
+    return replace(_forget(store, catalogue, items, samples), similar=similar)
 
 
-def _suspects(pictures: Pictures, catalogue: Catalogue, copies: "Copies") -> Iterator[int]:
+def _suspects(pictures: Pictures, catalogue: Catalogue, copies: Copies) -> Iterator[int]:
     keys = [item.key for item in catalogue if item.has_pixels]
     for start in range(0, len(keys), _CHUNK):
         part = keys[start : start + _CHUNK]
         yield from compress(part, copies.may_be(pictures.thumbnails(part)))
 
 
-def _sent_by(store: Store, devices: Collection[str]) -> list[int]:
-    return [held.number for held in store.inbox.each() if held.device in devices]
+def _within(found: dict[int, dict[int, int]], limit: int) -> list[int]:
+    return [name for name, gaps in found.items() if any(gap <= limit for gap in gaps.values())]
+
+
+def _forget_with_devices(
+    store: Store, catalogue: Catalogue, items: Sequence[Item], devices: Collection[str]
+) -> Forgotten:
+    samples = [held.number for held in store.inbox.each() if held.device in devices]
+    result = _forget(store, catalogue, items, samples)
+    try:
+        return replace(result, packs=_remove_packs(store, devices)) if devices else result
+    except ExchangeError as error:
+        _log.warning("%s; any packs there stay until this is run again", error)
+        return result
+
+
+def _remove_packs(store: Store, devices: Collection[str]) -> int:
+    """The project's key opens those that wait in the exchange, and those that were set aside."""
+    exchange, removed = store.exchange(), 0
+    for path in (*exchange.list(PACKS), *exchange.list(SET_ASIDE)):
+        with suppress(FormatError):
+            data = exchange.read(path, pack.MAX_BYTES) or b""
+            opened = store.devices.open_pack(data, path, revoked_too=True)
+            if opened.manifest.device in devices and opened.samples:
+                exchange.remove(path)
+                removed += 1
+    return removed
 
 
 def _forget(
@@ -81,10 +115,11 @@ def _forget(
 ) -> Forgotten:
     """Of an image that was trained on, a hash stays, so that it never becomes a guard image."""
     store.inbox.delete(samples)
+    store.inbox.compact()
     for item in items:
         del catalogue.items[item.key]
         if item.trained:
-            trace = Item(item.key, "", group=item.group, trained=True, has_pixels=False)
+            trace = Item(item.key, _NOWHERE, group=item.group, trained=True, has_pixels=False)
             catalogue.items[item.key] = trace
     store.library.save(catalogue, store.pictures())
     store.library.compact()

@@ -175,9 +175,11 @@ class Inbox:
         self._rows("DELETE FROM images WHERE number IN (SELECT number FROM samples WHERE used)")
 
     def delete(self, numbers: Iterable[int]) -> None:
-        """Delete these samples, and every trace of those that were deleted before."""
         with self._transaction() as database:
             database.executemany("DELETE FROM samples WHERE number = ?", zip(numbers))
+
+    def compact(self) -> None:
+        with self._transaction() as database:
             compact(database)
 
     def withdraw(self, device: str) -> int:

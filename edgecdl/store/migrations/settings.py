@@ -112,7 +112,7 @@ def _commented(line: str) -> str:
 
 
 def _leaves(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in values.items():
         found |= _leaves(value, f"{key}.") if isinstance(value, dict) else {prefix + key: value}
     return found
