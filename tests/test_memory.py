@@ -2,15 +2,19 @@ import shutil
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from edgecdl.config import Memory
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images, Labelled
 from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.frames.thumbnails import alike, thumbnail
 from tests.support import (
     CLASSES,
     configure,
+    frames,
     labelled,
     labels_of,
     new_project,
@@ -52,6 +56,18 @@ def test_dim_frames_are_not_taken_for_copies_of_each_other():
     dim = (labelled(seed).images.pixels() // 12 for seed in (0, 1))
     first, second = (Images.of(x.repeat_interleave(4, 1).repeat_interleave(4, 2)) for x in dim)
     assert Lookalikes(first).of(second).sum() <= 3
+
+
+@given(st.integers(0, 99), st.integers(0, 12), st.integers(0, 12))
+def test_the_index_finds_the_near_duplicates_that_comparing_every_pair_would(seed, count, others):
+    random, scene = np.random.default_rng(seed), frames(seed, 1)[0]
+    pixels = np.repeat(scene[None], count + others, 0)
+    for frame in pixels:
+        frame[2 * random.integers(3) :][:2, :2] = random.integers(100, 140)
+    first, second = (Images.of(torch.from_numpy(part)) for part in np.split(pixels, [count]))
+    cells = list(map(thumbnail, pixels))
+    expected = [any(alike(own, other) for other in cells[count:]) for own in cells[:count]]
+    assert Lookalikes(first).of(second).tolist() == expected
 
 
 def test_images_with_different_labels_are_not_near_duplicates():

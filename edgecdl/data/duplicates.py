@@ -14,6 +14,8 @@ from edgecdl_runtime.frames.thumbnails import CELLS, TOLERANCE, Gallery
 
 _Set = TypeVar("_Set", Images, Labelled)
 _REMEMBERED = 16_384  # so that time grows linearly
+_TELLING_CELLS = 16
+_SURVEYED = 2048  # images that those cells are chosen by
 
 
 class Lookalikes(Generic[_Set]):
@@ -25,12 +27,19 @@ class Lookalikes(Generic[_Set]):
             points[start : start + len(part)] = part
             start += len(part)
         self._tree: KDTree = KDTree(points)
+        # The few cells that vary most rule most pictures out, in a fraction of the time.
+        spread = points[:_SURVEYED].std(0) if len(points) else np.zeros(CELLS)
+        self._telling = spread.argsort()[-_TELLING_CELLS:]
+        self._coarse: KDTree = KDTree(points[:, self._telling])
 
     def of(self, images: _Set) -> Tensor:
         """Return which indexed images are near-duplicates of any of `images`."""
         found = torch.zeros(self._tree.n, dtype=torch.bool)
         for part in _points(images):
-            for cells in part:
+            nearest, _ = self._coarse.query(
+                part[:, self._telling], p=np.inf, distance_upper_bound=TOLERANCE + 1
+            )
+            for cells in part[np.isfinite(nearest)]:
                 found[self._tree.query_ball_point(cells, TOLERANCE, p=np.inf)] = True
         return found
 

@@ -115,14 +115,14 @@ def _forget(
 ) -> Forgotten:
     """Of an image that was trained on, a hash stays, so that it never becomes a guard image."""
     store.inbox.delete(samples)
-    store.inbox.compact()
+    store.inbox.database.compact()
     for item in items:
         del catalogue.items[item.key]
         if item.trained:
             trace = Item(item.key, _NOWHERE, group=item.group, trained=True, has_pixels=False)
             catalogue.items[item.key] = trace
     store.library.save(catalogue, store.pictures())
-    store.library.compact()
+    store.library.database.compact()
     had = [item for item in items if item.has_pixels]
     labelled = sum(catalogue.read(item).by_person for item in had)
     return Forgotten(len(had), labelled, sum(item.trained for item in items), len(samples))

@@ -7,16 +7,13 @@ A sample that a round has used is the library's from then on. Only its hash stay
 import hashlib
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from edgecdl.rounds.history import now
-from edgecdl_runtime.errors import StorageError
+from edgecdl.store.database import Database
 from edgecdl_runtime.formats.pack import MAIN_CAMERA, Condition, Pack, Sample, pack_name
 from edgecdl_runtime.statistics.summary import Statistics
-from edgecdl_runtime.system.database import compact, transaction
 from edgecdl_runtime.system.files import sha256
 
 _RECEIPTS = 64  # names in each, which is more than can wait on a device
@@ -69,7 +66,8 @@ class SetAside:
 
 class Inbox:
     def __init__(self, store: Path) -> None:
-        self._path = store / "inbox.sqlite"
+        remedy = "move it away, which loses only the devices' samples and last contacts"
+        self.database = Database(store / "inbox.sqlite", _SCHEMAS, remedy)
 
     def add(self, pack: Pack, flag: str | None, room: int) -> int | None:
         """Return the number of new samples, or None for a pack that has come before.
@@ -81,7 +79,7 @@ class Inbox:
         identity = (manifest.device, manifest.installation)
         # A device that was restored from a disk image may use a counter twice, for other contents.
         row = (*identity, manifest.counter, sha256(manifest.to_json()))
-        with self._transaction() as database:
+        with self.database.transaction() as database:
             (highest,) = database.execute(f"SELECT max(counter) FROM {mine}", identity).fetchone()
             query = f"SELECT 1 FROM {mine} AND counter = ? AND digest = ?"
             known = database.execute(query, row).fetchone()
@@ -102,12 +100,12 @@ class Inbox:
 
     def receipts(self, device: str) -> list[str]:
         query = "SELECT name FROM packs WHERE device = ? ORDER BY number DESC LIMIT ?"
-        return [name for (name,) in self._rows(query, device, _RECEIPTS)]
+        return [name for (name,) in self.database.rows(query, device, _RECEIPTS)]
 
     def contacts(self) -> dict[str, Contact]:
-        rows = self._rows("SELECT name, contact, condition, drift, flag FROM devices")
+        rows = self.database.rows("SELECT name, contact, condition, drift, flag FROM devices")
         return {
-            name: Contact(time, Condition.from_json(condition, self._path), drift, flag)
+            name: Contact(time, Condition.from_json(condition, self.database.path), drift, flag)
             for name, time, condition, drift, flag in rows
         }
 
@@ -117,20 +115,20 @@ class Inbox:
         return {release for release in found if release is not None}
 
     def statistics(self, device: str) -> Statistics | None:
-        with self._transaction() as database:
+        with self.database.transaction() as database:
             return _statistics(database, device)
 
     def waiting(self) -> dict[str, dict[str | None, int]]:
         """Count each device's unused samples, by the batch that last tried them."""
         counts: dict[str, dict[str | None, int]] = {}
         query = "SELECT device, batch, count(*) FROM samples WHERE NOT used GROUP BY device, batch"
-        for device, batch, count in self._rows(query):
+        for device, batch, count in self.database.rows(query):
             counts.setdefault(device, {})[batch] = count
         return counts
 
     def count(self, device: str) -> int:
         query = "SELECT count(*) FROM samples WHERE device = ? AND NOT used"
-        return int(self._rows(query, device)[0][0])
+        return int(self.database.rows(query, device)[0][0])
 
     def peak(self, device: str, model: str, refused: Collection[str | None]) -> float:
         """Return the highest drift in the packs whose samples wait, and have not been `refused`."""
@@ -138,7 +136,7 @@ class Inbox:
             "SELECT batch, max(drift) FROM samples WHERE device = ? AND model = ? AND NOT used "
             "GROUP BY batch"
         )
-        rows = self._rows(query, device, model)
+        rows = self.database.rows(query, device, model)
         return float(max((peak for batch, peak in rows if batch not in refused), default=0))
 
     def samples(self, device: str, limit: int) -> list[Sample]:
@@ -147,7 +145,7 @@ class Inbox:
             "SELECT image, camera, visit FROM samples JOIN images USING (number) "
             "WHERE device = ? AND NOT used ORDER BY number DESC LIMIT ?"
         )
-        return [Sample(*row) for row in self._rows(query, device, limit)]
+        return [Sample(*row) for row in self.database.rows(query, device, limit)]
 
     def each(self) -> Iterator[Held]:
         """Yield every sample whose image is here."""
@@ -155,66 +153,51 @@ class Inbox:
             "SELECT number, device, used, image, camera, visit FROM samples "
             "JOIN images USING (number)"
         )
-        with self._transaction() as database:
+        with self.database.transaction() as database:
             for number, device, used, *sample in database.execute(query):
                 yield Held(number, device, bool(used), Sample(*sample))
 
     def tag(self, devices: Collection[str], batch: str) -> None:
         """Name their waiting samples. A round's record carries the name, and so settles them."""
-        with self._transaction() as database:
+        with self.database.transaction() as database:
             query = "UPDATE samples SET batch = ? WHERE device = ? AND NOT used"
             database.executemany(query, [(batch, device) for device in devices])
 
     def mark_used(self, batches: Collection[str]) -> None:
-        for (batch,) in self._rows("SELECT DISTINCT batch FROM samples WHERE NOT used"):
+        for (batch,) in self.database.rows("SELECT DISTINCT batch FROM samples WHERE NOT used"):
             if batch in batches:
-                self._rows("UPDATE samples SET used = 1 WHERE batch = ?", batch)
+                self.database.rows("UPDATE samples SET used = 1 WHERE batch = ?", batch)
         self.drop_used()
 
     def drop_used(self) -> None:
-        self._rows("DELETE FROM images WHERE number IN (SELECT number FROM samples WHERE used)")
+        self.database.rows(
+            "DELETE FROM images WHERE number IN (SELECT number FROM samples WHERE used)"
+        )
 
     def delete(self, numbers: Iterable[int]) -> None:
-        with self._transaction() as database:
+        with self.database.transaction() as database:
             database.executemany("DELETE FROM samples WHERE number = ?", zip(numbers))
-
-    def compact(self) -> None:
-        with self._transaction() as database:
-            compact(database)
 
     def withdraw(self, device: str) -> int:
         """Delete all that a device has sent; return how many of its samples were waiting."""
         waiting = self.count(device)
-        with self._transaction() as database:
+        with self.database.transaction() as database:
             database.execute("DELETE FROM samples WHERE device = ?", (device,))
             database.execute("DELETE FROM devices WHERE name = ?", (device,))
         return waiting
 
     def set_aside(self, reason: str, keep: int) -> int:
         """Record why a file was not taken, and return its number."""
-        with self._transaction() as database:
+        with self.database.transaction() as database:
             query = "INSERT INTO set_aside VALUES (NULL, ?, ?)"
             number = database.execute(query, (now(), reason)).lastrowid or 0
             database.execute("DELETE FROM set_aside WHERE number <= ?", (number - keep,))
             return number
 
     def set_aside_files(self) -> list[SetAside]:
-        return [SetAside(*row) for row in self._rows("SELECT * FROM set_aside ORDER BY number")]
-
-    def _rows(self, query: str, *values: object) -> list[Any]:
-        with self._transaction() as database:
-            return database.execute(query, values).fetchall()
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with transaction(self._path, _SCHEMAS, erase=True) as database:
-                yield database
-        except sqlite3.Error as error:
-            raise StorageError(
-                f"{self._path} cannot be used ({error}); free some space or, if it is damaged, "
-                "move it away, which loses only the devices' samples and last contacts"
-            ) from None
+        return [
+            SetAside(*row) for row in self.database.rows("SELECT * FROM set_aside ORDER BY number")
+        ]
 
 
 def _statistics(database: sqlite3.Connection, device: str) -> Statistics | None:

@@ -6,9 +6,7 @@ the file shrinks.
 
 import io
 import json
-import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cache
 from operator import attrgetter
@@ -19,8 +17,8 @@ from PIL import Image
 from edgecdl.data.pictures import Pictures
 from edgecdl.rounds.catalogue import Catalogue, Item, Role
 from edgecdl.rounds.naming import Label, Naming
+from edgecdl.store.database import Database
 from edgecdl_runtime.errors import InputError, StorageError
-from edgecdl_runtime.system.database import compact, transaction
 
 FILE = "library.sqlite"
 _SCHEMAS = (
@@ -70,15 +68,15 @@ class Count:
 
 class Library:
     def __init__(self, store: Path) -> None:
-        self._path = store / FILE
+        self.database = Database(store / FILE, _SCHEMAS, "restore it from a backup")
 
     def create(self) -> None:
-        with self._transaction():
+        with self.database.transaction():
             pass
 
     def catalogue(self, naming: Naming) -> Catalogue:
         query, parse, items = f"SELECT {_COLUMNS} FROM images ORDER BY number", cache(_labels), []
-        with self._transaction() as database:
+        with self.database.transaction() as database:
             for row in map(list, database.execute(query)):
                 row[_LABELS] = parse(row[_LABELS])
                 items.append(Item(*row))
@@ -90,21 +88,19 @@ class Library:
         query = (
             "SELECT domain, labels, role, count(*) FROM images WHERE has_pixels GROUP BY 1, 2, 3"
         )
-        with self._transaction() as database:
-            rows = database.execute(query).fetchall()
+        rows = self.database.rows(query)
         return [Count(domain, _labels(labels), *rest) for domain, labels, *rest in rows]
 
     def count(self, device: str) -> int:
         query = "SELECT count(*) FROM images WHERE has_pixels AND device = ?"
-        with self._transaction() as database:
-            return int(database.execute(query, (device,)).fetchone()[0])
+        return int(self.database.rows(query, device)[0][0])
 
     def save(self, catalogue: Catalogue, pictures: Pictures, *asked: Questions) -> None:
         """Write what has changed in the catalogue, with the new files among the `pictures`."""
         changed = [item for item in catalogue if catalogue.stored.get(item.key) is not item]
         gone = [(key,) for key in catalogue.stored if key not in catalogue.items]
         bare = [(item.key,) for item in changed if not item.has_pixels]
-        with self._transaction() as database:
+        with self.database.transaction() as database:
             database.executemany("DELETE FROM images WHERE key = ?", gone)
             database.executemany("DELETE FROM pixels WHERE key = ?", gone + bare)
             database.executemany(_PUT_IMAGE, map(_row, changed))
@@ -115,12 +111,8 @@ class Library:
             )
         catalogue.stored = dict(catalogue.items)
 
-    def compact(self) -> None:
-        with self._transaction() as database:
-            compact(database)
-
     def questions(self, name: str) -> Questions:
-        with self._transaction() as database:
+        with self.database.transaction() as database:
             query = "SELECT domain, version, keys FROM exports WHERE name = ?"
             if not (row := database.execute(query, (name,)).fetchone()):
                 raise InputError(
@@ -139,22 +131,11 @@ class Library:
         if not keys:
             return []
         query = f"SELECT {column} FROM pixels WHERE key = ?"
-        with self._transaction() as database:
+        with self.database.transaction() as database:
             rows = [database.execute(query, (key,)).fetchone() for key in keys]
         if not all(rows):
-            raise StorageError(f"an image left {self._path} while it was being read; try again")
+            raise StorageError("an image left the library while it was being read; try again")
         return [data for (data,) in rows]
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with transaction(self._path, _SCHEMAS, erase=True) as database:
-                yield database
-        except sqlite3.Error as error:
-            raise StorageError(
-                f"{self._path} cannot be used ({error}); free some space or, if it is damaged, "
-                "restore it from a backup"
-            ) from None
 
 
 def _labels(text: str) -> tuple[Label, ...]:

@@ -1,4 +1,4 @@
-"""How the time and the memory of `learn`, `adapt` and `predict` grow with the number of images."""
+"""How the time and the memory of each command grow with the number of images."""
 
 import shutil
 from itertools import islice
@@ -16,6 +16,7 @@ from tools.device.soak import crops
 from tools.speed.inference import whole_process
 
 _SIDE = 160  # of the files
+_SMALL = 450  # images in a round of the usual size
 
 
 def write_crops(data: Path, folder: Path, count: int) -> Path:
@@ -33,27 +34,35 @@ def write_crops(data: Path, folder: Path, count: int) -> Path:
 @click.argument("labelled", type=PATH)
 @click.argument("unlabelled", type=PATH)
 @click.option("--out", type=PATH, required=True, help="A scratch folder.")
-@click.option("-n", "sizes", type=int, multiple=True, default=[5000, 50_000], help="Images.")
+@click.option("-n", "sizes", type=int, multiple=True, default=[5000, 100_000], help="Images.")
+@click.option("--image-size", type=int, default=IMAGE_SIZE)
 @click.option("--epochs", type=click.IntRange(1), default=1, help="Of each round.")
-def main(labelled: Path, unlabelled: Path, out: Path, sizes: list[int], epochs: int) -> None:
+def main(
+    labelled: Path, unlabelled: Path, out: Path, sizes: list[int], image_size: int, epochs: int
+) -> None:
     """Run each command as a process of its own, on crops of two domains' class folders."""
     rows = []
     for count in sizes:
         shutil.rmtree(folder := out / str(count), ignore_errors=True)
         first = write_crops(labelled, folder / "first", count)
         second = write_crops(unlabelled, folder / "second", count)
-        project = Project.init(folder / "project", BACKBONE, IMAGE_SIZE)
-        options, model = ["--epochs", epochs, "--project", project.folder], folder / "model.onnx"
-        for command in (
-            ["learn", first, "--domain", "first", *options],
-            ["adapt", second, "--domain", "second", *options],
-            ["export", "-o", model, "--project", project.folder],
-            ["predict", model, second],
-        ):
+        project = Project.init(folder / "project", BACKBONE, image_size)
+        small = write_crops(unlabelled, folder / "small", _SMALL)
+        where, model = ["--project", project.folder], folder / "model.onnx"
+        options = ["--epochs", epochs, *where]
+        commands = {
+            "learn": ["learn", first, "--domain", "first", *options],
+            f"adapt, on {_SMALL} more": ["adapt", small, "--domain", "small", *options],
+            **{name: [name, *where] for name in ("log", "fleet", "classes")},
+            "adapt, on as many more": ["adapt", second, "--domain", "second", *options],
+            "export": ["export", "-o", model, *where],
+            "predict": ["predict", model, second],
+        }
+        for name, command in commands.items():
             seconds, megabytes = whole_process(["-m", "edgecdl", *command])
-            rows.append([command[0], count, f"{seconds:.0f}", f"{megabytes:.0f}"])
+            rows.append([name, count, f"{seconds:.1f}", f"{megabytes:.0f}"])
             log.info("%s", rows[-1])
-    click.echo(markdown_table(["command", "images", "seconds", "peak memory, MB"], sorted(rows)))
+    click.echo(markdown_table(["command", "images", "seconds", "peak memory, MB"], rows))
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def move_images(store: Path, versions: Versions) -> None:
         (store / "labelling").rename(store / "labelling.moved")  # so that none is half deleted
     shutil.rmtree(store / "labelling.moved", ignore_errors=True)
     Inbox(store).drop_used()
-    Inbox(store).compact()
+    Inbox(store).database.compact()
 
 
 class _Mover:

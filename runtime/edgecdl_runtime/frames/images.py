@@ -56,7 +56,7 @@ def prepare(picture: Picture, size: int, color: Color = "rgb", region: Region = 
     `color` is the channel order of an array; files and PIL images know their own.
     """
     with _decoded(picture, size, color, region) as image:
-        return _resize(image, (size, size))
+        return _resize(image, (size, size), reducing_gap=2)
 
 
 def shrink(picture: Picture, size: int, region: Region = WHOLE) -> Pixels:
@@ -68,7 +68,7 @@ def shrink(picture: Picture, size: int, region: Region = WHOLE) -> Pixels:
     with _decoded(picture, side, "rgb", region) as image:
         scale = min(1, side / min(image.size))
         width, height = (min(round(scale * length), _KEPT_ASPECT * side) for length in image.size)
-        return _resize(image, (width, height))
+        return _resize(image, (width, height), reducing_gap=1)
 
 
 def detach(picture: Picture, color: Color = "rgb") -> bytes | Image.Image:
@@ -223,8 +223,9 @@ def _cut(image: Image.Image, region: Region) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _resize(image: Image.Image, shape: tuple[int, int]) -> Pixels:
-    image = image.resize(shape, Image.Resampling.BILINEAR, reducing_gap=2.0)
+def _resize(image: Image.Image, shape: tuple[int, int], reducing_gap: float) -> Pixels:
+    """Whole blocks of pixels are averaged first, down to `reducing_gap` times the `shape`."""
+    image = image.resize(shape, Image.Resampling.BILINEAR, reducing_gap=reducing_gap)
     if image.mode == "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     return np.array(image)

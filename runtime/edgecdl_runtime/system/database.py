@@ -33,8 +33,3 @@ def transaction(
         database.execute("BEGIN")
         yield database
         database.execute("COMMIT")
-
-
-def compact(database: sqlite3.Connection) -> None:
-    """Commit, and write the file afresh: deleted bytes can linger in the gaps of its pages."""
-    database.executescript("VACUUM; BEGIN")
