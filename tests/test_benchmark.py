@@ -1,13 +1,16 @@
 import json
+import math
 
 import pytest
 import torch
 from click.testing import CliRunner
 
 from edgecdl import Project, methods
-from tests.support import SIZE, write_domain, write_weights
+from tests.support import SIZE, key_of, labels_of, write_domain, write_weights
 from tools import backbones, hostile, recurring, unknown
+from tools.baselines.roid import image_weights
 from tools.baselines.shot import nearest_centroid
+from tools.benchmark import field
 from tools.benchmark.__main__ import main
 from tools.benchmark.results import Run, Stage
 
@@ -94,6 +97,35 @@ def test_an_interrupted_run_resumes_to_the_same_result(arguments, tmp_path, monk
     assert domains == ["day", "dusk", "dusk"]
     other = call(main, *arguments, "-m", "duct+", "--out", tmp_path / "cut")
     assert "another setting" in other.stderr
+
+
+def test_the_field_benchmark_scores_answers_and_refused_rounds_from_one_source(
+    arguments, tmp_path, monkeypatch
+):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/street").symlink_to(arguments[0])
+    monkeypatch.setattr("edgecdl.rounds.gate.judge_stream", lambda *_: ["No."])
+    chosen = "--suite street -m none -m roid -m ldaucid+ -m ldaucid+:gate.enabled=false --answers 9"
+    out = tmp_path / "out"
+    page = call(field.main, tmp_path / "data", *arguments[3:], *chosen.split(), "--out", out).stdout
+    runs = json.loads((out / "results.json").read_text())["street"]
+    assert all(run["stages"][0] == runs[0]["stages"][0] for run in runs)
+    none, roid, refused, ungated, answered = (run["stages"][-1] for run in runs)
+    assert (roid["refused"], refused["refused"]) == ([], ["No."])
+    assert refused["accuracy"] == none["accuracy"]
+    assert refused["if_accepted"] == {key: ungated[key] for key in ("accuracy", "balanced")}
+    project = Project(out / "street/runs/ldaucid+, 9 answers-0/project-3")
+    files = (arguments[0] / "dusk/train").rglob("*.png")
+    truth = {key_of(path): path.parent.name for path in files}
+    assert len(labels_of(project).items() & truth.items()) == 9
+    assert f"| street/dusk | {100 * none['accuracy'][1]:.1f} |" in page
+    assert f"{100 * answered['balanced'][1]:.1f} |" in page.split("## Balanced")[1]
+
+
+def test_roid_weighs_sure_and_unusual_images_most_and_drops_the_usual_ones():
+    predictions = torch.tensor([[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.05, 0.95]])
+    weights = image_weights(predictions, torch.tensor([0.9, 0.1]))
+    assert weights.tolist() == pytest.approx([0, 0, 1, math.exp(3)])
 
 
 def test_hostile_streams_and_recurring_rounds_are_tabulated(arguments, tmp_path):

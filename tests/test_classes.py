@@ -156,6 +156,39 @@ def test_mending_a_later_domains_folders_changes_no_class_of_the_others(
     assert labels_of(project) == before | truth
 
 
+def test_a_folder_is_merged_though_some_of_its_files_were_deleted(project, day, tmp_path):
+    merged = relabelled(day, tmp_path / "merged", rows="columns")
+    (merged / "columns/rows-0.png").unlink()
+    assert project.learn(merged, "day").round.edit == {"rows": "columns"}
+
+
+@pytest.mark.parametrize("mistake", ["stray", "swap", "seen first"])
+def test_a_correction_never_relabels_another_domain(project, day, tmp_path, mistake):
+    project, names = configure(project, gate={"enabled": False}), [*CLASSES, "blank"]
+    site = write_domain(tmp_path / "site", seed=5, classes=names)
+    own = write_domain(
+        tmp_path / "own", seed=6, per_class=2 if mistake == "stray" else 30, classes=names
+    )
+    export_labels(project, tmp_path / "ask", [own], domain="own")
+    for folder in (site, own) if mistake == "seen first" else (own, site):
+        project.learn(folder, folder.name, epochs=1)
+    before = labels_of(project)
+    if mistake == "swap":
+        moved = relabelled(day, tmp_path / "moved", rows="columns", columns="rows", checks="dots")
+    else:
+        moved = relabelled(own, tmp_path / "moved", blank="rows")
+    assert project.learn(moved, "day" if mistake == "swap" else "own", epochs=1).round.edit == {}
+    assert all(labels_of(project)[key] == before[key] for key in map(key_of, site.glob("*/0.png")))
+
+
+def test_folders_with_names_from_before_an_edit_do_not_undo_it(project, day, caplog):
+    project.merge_classes(["rows", "columns"], "lines")
+    project.rename_class("lines", "stripes")
+    made = project.learn(day, "day")
+    assert (made.contents.classes, made.round.edit) == (["checks", "stripes"], {})
+    assert "rows is read as stripes" in caplog.text
+
+
 def test_correcting_most_of_a_class_leaves_the_class(project, day, tmp_path):
     (tmp_path / "part/checks").mkdir(parents=True)
     for path in sorted(day.glob("rows/*"))[:25]:

@@ -1,5 +1,6 @@
 import gc
 import io
+import os
 import stat
 import subprocess
 import sys
@@ -41,6 +42,15 @@ def test_every_kind_of_picture_gives_the_same_prediction(learnt, day):
         for picture in (str(path), path.read_bytes(), image, np.array(image)):
             assert classifier.predict(picture) == expected
         assert classifier.predict(np.array(image)[..., ::-1], color="bgr") == expected
+
+
+def test_a_device_takes_an_empty_crop_and_a_pipe_as_a_classifier_does(device, day):
+    empty, (reader, writer) = Image.new("RGB", (0, 5)), os.pipe()
+    os.write(writer, (day / "rows/0.png").read_bytes())
+    os.close(writer)
+    assert device.predict(f"/dev/fd/{reader}").label == "rows"
+    os.close(reader)
+    assert device.predict(empty) == device.classifier.predict(empty)
 
 
 def test_running_statistics_match_numpy_over_all_frames(device, day, tmp_path):

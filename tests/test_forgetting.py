@@ -131,3 +131,15 @@ def test_rough_copies_go_and_what_only_looks_alike_is_counted(project, tmp_path)
     export_labels(project, tmp_path / "ask", [tmp_path / "site"], domain="site", random=0)
     result = forget(project, "image", tmp_path / "site/first.png")
     assert (result["images"], result["similar"]) == (2, 1)
+
+
+def test_labelled_frames_that_differ_by_a_tiny_mark_are_no_copies(project, tmp_path):
+    scene = np.array(Image.fromarray(frames(9, 1)[0]).resize((640, 480)))
+    for number, name in enumerate(["rows", "rows", "checks", "checks"]):
+        frame = scene.copy()
+        frame[100 * number : 100 * number + 4, 300:304] = 0
+        (tmp_path / "belt" / name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(frame).save(tmp_path / "belt" / name / f"{number}.png")
+    configure(project, gate={"enabled": False}).learn(tmp_path / "belt", "belt", epochs=1)
+    result = forget(project, "image", tmp_path / "belt/rows/0.png")
+    assert (result["images"], result["similar"]) == (1, 3)

@@ -117,3 +117,15 @@ def test_the_useful_images_cover_each_doubtful_cluster_once():
     embeddings = normalize(torch.eye(5)[cluster] + 0.02 * torch.randn(200, 5))
     logits = torch.stack([20.0 * (cluster < 2), torch.zeros(200)], 1)
     assert sorted(cluster[most_useful(embeddings, logits, 3, 0)].tolist()) == [2, 3, 4]
+
+
+def test_corrected_answers_are_kept_though_the_gate_refuses_them(project, handed, monkeypatch):
+    monkeypatch.setattr("edgecdl.rounds.gate.judge_guard", lambda *_: ["No."])
+    folder, truth = handed
+    wrong = as_folders(folder, dict.fromkeys(truth, "rows"))
+    assert run("label", "import", wrong, "--epochs", 1, "--project", project.folder).exit_code == 3
+    right = {folder / "rows" / path.name: label for path, label in truth.items()}
+    expected = {key_of(path): label for path, label in right.items()}
+    run("label", "import", as_folders(folder, right), "--epochs", 1, "--project", project.folder)
+    assert labels_of(project).items() >= expected.items()
+    assert roles(project, "dusk")["guard"] == 6

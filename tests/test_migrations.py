@@ -95,7 +95,7 @@ def test_labels_that_were_reverted_wait_and_those_that_were_corrected_stay_gone(
     item = project.catalogue().items[key_of(old["replay"][0])]
     assert (item.labels, item.has_pixels) == ((), True)
     assert set(roles(project, "brume épaisse")) == {"waiting"}
-    assert "labels of brume épaisse are from the reverted version 4" in caplog.text
+    assert "labels of brume épaisse are in version 4, but not" in caplog.text
 
 
 def _open_and_die(folder, survives):

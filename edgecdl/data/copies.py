@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageChops
 
-from edgecdl.data.pictures import Pictures
+from edgecdl.data.pictures import Pictures, png
 from edgecdl_runtime.frames.images import prepare
 from edgecdl_runtime.frames.thumbnails import thumbnail
 
@@ -40,7 +40,11 @@ class Copies:
         correlations = self._directions @ _unit(thumbnail(prepare(file, self._pictures.size)))
         nearest = np.argsort(-correlations)[:_NEAREST]
         keys = [self._keys[index] for index in nearest if correlations[index] >= _CORRELATION]
-        return {key: _gap(file, self._pictures.file(key)) for key in keys}
+        return {key: min(_gap(file, form) for form in self._forms(key)) for key in keys}
+
+    def _forms(self, key: int) -> tuple[bytes, bytes]:
+        """A picture may be stored whole, or as the model sees it."""
+        return self._pictures.file(key), png(self._pictures.pixels([key])[0])
 
 
 def _unit(thumbnails: NDArray[np.int16]) -> NDArray[np.float32]:

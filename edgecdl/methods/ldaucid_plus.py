@@ -5,6 +5,7 @@ ones. Here each image is pulled towards one class, by cross-entropy of a strong 
 pseudo-label. The replay term is LDAuCID's own. At first only each class's surest half is used.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -24,7 +25,7 @@ from edgecdl_runtime.statistics.drift import drift
 from edgecdl_runtime.statistics.gmm import Gmm
 
 _KEPT = (0.5, 0.95)  # share of each class that is trained on, in the first and last epochs
-_SETTLING_STEPS = 100  # a shorter round moves less, as replay has no time to undo its harm
+_SETTLING_STEPS = 100
 
 
 def adapt(job: AdaptJob) -> Images:
@@ -49,13 +50,18 @@ def adapt(job: AdaptJob) -> Images:
         return torch.stack(losses).sum()
 
     steps = config.epochs * epoch
-    rate = own.rate_boost * config.rate * min(1, steps / _SETTLING_STEPS) ** 0.5
+    rate = own.rate_boost * config.rate * damping(steps)
     groups = [trainer.backbone_group(rate), ([model.head.rows], config.head_rate)]
     trainer.minimise("adapting", loss_at, groups, steps)
     if guesser.broad:
         guesser.refresh()
         retrain_head(job, guesser.embeddings, guesser.guesses.argmax(1))
     return guesser.images
+
+
+def damping(steps: int) -> float:
+    """A short round moves less, as replay has no time to undo its harm."""
+    return math.sqrt(min(1, steps / _SETTLING_STEPS))
 
 
 class _Guesser:

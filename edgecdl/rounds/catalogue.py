@@ -86,18 +86,17 @@ class Catalogue:
             )
 
     def restore_those_in_use(self) -> None:
-        """Take back what a refused round's arrivals changed in images that rounds rely on.
+        """Take back a refused round's changes to people's labels that rounds rely on.
 
-        A person's label still replaces a model's, since it is all that the person has said.
+        Answers are no such change: a person has looked at each of those images again.
         """
-        for before in (item for item in self.stored.values() if item.in_use):
-            item, reading = self.items[before.key], self.read(before)
-            if reading.by_person:
-                item = replace(item, labels=before.labels, role=before.role)
-            if reading.name is not None:
-                item = replace(item, domain=before.domain)
-            if item != self.items[before.key]:
-                self.items[before.key] = item
+        for before in self.stored.values():
+            item = self.items[before.key]
+            is_changed = (item.labels, item.domain) != (before.labels, before.domain)
+            if is_changed and before.in_use and self.read(before).by_person and not before.asked:
+                self.update(
+                    [item.key], labels=before.labels, role=before.role, domain=before.domain
+                )
 
     def guess(self, names: Iterable[tuple[int, str]], domain: str) -> None:
         """Note a model's labels, by key, and let its images be replayed. People's labels stand."""

@@ -27,7 +27,7 @@ def learn(candidate: Candidate, given: Images) -> Outcome:
     state, sets, domain = candidate.state, candidate.sets, candidate.request.domain
     head, catalogue = state.model.head, sets.catalogue
     names = {item.key: str(catalogue.read(item).name) for item in sets.items(given)}
-    edit = relabelling.implied_edit(catalogue, domain, head.classes)
+    edit = relabelling.implied_edit(catalogue, domain, names, head.classes)
     candidate.take_number(edit)
     if edit:
         relabelling.restate(catalogue, names)

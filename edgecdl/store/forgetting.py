@@ -57,9 +57,11 @@ def forget_images(store: Store, paths: Sequence[Path]) -> Forgotten:
     in_library = {
         key: copies.gaps(suspects.file(key)) for key in _suspects(suspects, catalogue, copies)
     }
-    in_library |= {key: {**in_library.get(key, {}), key: 0} for key in known & set(given.keys)}
+    in_library |= {key: {**in_library.get(key, {}), key: -1} for key in known & set(given.keys)}
     in_inbox = {held.number: copies.gaps(held.sample.image) for held in store.inbox.each()}
-    keys, samples = _within(in_library, SAME), _within(in_inbox, SAME)
+    keys, samples = _spare_labelled(catalogue, in_library), _within(in_inbox, SAME)
+    if store.devices.members():
+        _warn_of_waiting_packs(store)
     similar = sum(len(_within(part, SIMILAR)) for part in (in_library, in_inbox))
     similar -= len(keys) + len(samples)
     if not keys and not samples:
@@ -83,6 +85,31 @@ def _suspects(pictures: Pictures, catalogue: Catalogue, copies: Copies) -> Itera
 
 def _within(found: dict[int, dict[int, int]], limit: int) -> list[int]:
     return [name for name, gaps in found.items() if any(gap <= limit for gap in gaps.values())]
+
+
+def _spare_labelled(catalogue: Catalogue, found: dict[int, dict[int, int]]) -> list[int]:
+    """Return the library's copies. One that a person has labelled must be a file's closest.
+
+    A label may rest on a mark that is too small for the comparison to see.
+    """
+    closest: dict[int, tuple[int, int]] = {}  # its gap and its key, for each file
+    for key, gaps in found.items():
+        for file, gap in gaps.items():
+            closest[file] = min(closest.get(file, (gap, key)), (gap, key))
+    certain = {key for _, key in closest.values()}
+    return [
+        key
+        for key in _within(found, SAME)
+        if key in certain or not catalogue.read(catalogue.items[key]).by_person
+    ]
+
+
+def _warn_of_waiting_packs(store: Store) -> None:
+    with suppress(ExchangeError):
+        if store.exchange().list(PACKS):
+            _log.warning(
+                "packs wait in the exchange; to search them too, run `edgecdl fleet` first"
+            )
 
 
 def _forget_with_devices(

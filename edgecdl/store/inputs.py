@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -39,6 +40,10 @@ def read_entries(
 def read_labelled(store: Store, path: Path, domain: str) -> Arrivals:
     pictures, known = store.pictures(), store.class_names()
     found, unreadable = read_entries(path, known, pictures, keep=True)
+    former = store.former_names()
+    for old in sorted(former.keys() & {entry.label for _, entry in found}):
+        _log.warning("%s is read as %s, since `edgecdl classes` made it that", old, former[old])
+    found = [(key, replace(e, label=former.get(e.label, e.label))) for key, e in found]
     origins = {
         key: Origin(camera=entry.camera, group=_group(domain, entry.group), label=entry.label)
         for key, entry in _undisputed(found).items()

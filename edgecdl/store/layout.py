@@ -8,7 +8,7 @@ from pathlib import Path
 from edgecdl.config import Config
 from edgecdl.data.pictures import Pictures
 from edgecdl.rounds.catalogue import Catalogue
-from edgecdl.rounds.naming import Naming
+from edgecdl.rounds.naming import Label, Naming
 from edgecdl.store.devices import Devices
 from edgecdl.store.inbox import Inbox
 from edgecdl.store.library import FILE, Library
@@ -76,6 +76,16 @@ class Store:
         """Return the current version's classes."""
         current = self.versions.current()
         return self.versions.record(current).contents.classes if current else []
+
+    def former_names(self) -> dict[str, str]:
+        """Return the present class of each name that `classes rename` or `merge` has replaced."""
+        naming, known, found = self.naming(), self.class_names(), {}
+        for version in map(self.versions.record, naming.lineage):
+            for old in version.round.edit if version.round.kind == "edit" else ():
+                name = naming.name(Label(old, version.parent or 0, by_person=True))
+                if name and old not in known:
+                    found[old] = name
+        return found
 
     def naming(self, version: int | None = None) -> Naming:
         version = version or self.versions.current()

@@ -4,7 +4,7 @@ The loss is the mean entropy, less the entropy of the mean prediction, plus β t
 cross-entropy against pseudo-labels. Those come from class centroids, found again in each epoch.
 
 `shot+` adds what the default method has and SHOT lacks: its strong views, its batches that are
-half replayed, and its cross-entropy on that half.
+half replayed, its cross-entropy on that half, and its lower rate in a short round.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from edgecdl.methods.jobs import AdaptJob
+from edgecdl.methods.ldaucid_plus import damping
 from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
 from tools.baselines.tent import entropy
 
@@ -26,7 +27,7 @@ def adapt(job: AdaptJob) -> None:
     def forward(batch: Tensor) -> tuple[Tensor, float]:
         return job.model.head(trainer.embed(trainer.view(job.images[batch]))), 0.0
 
-    _train(job, trainer, job.config.adapt.batch_size, forward)
+    _train(job, trainer, job.config.adapt.batch_size, job.config.adapt.rate, forward)
 
 
 def adapt_with_replay(job: AdaptJob) -> None:
@@ -42,13 +43,15 @@ def adapt_with_replay(job: AdaptJob) -> None:
         own, replayed = job.model.head(trainer.embed_sparsely(views)).tensor_split([len(batch)])
         return own, cross_entropy(replayed, replay.labels.to(own.device), label_smoothing=SMOOTHING)
 
-    _train(job, trainer, size, forward)
+    steps = job.config.adapt.epochs * steps_per_epoch(len(job.images), size)
+    _train(job, trainer, size, job.config.adapt.rate * damping(steps), forward)
 
 
 def _train(
     job: AdaptJob,
     trainer: Trainer,
     size: int,
+    rate: float,
     forward: Callable[[Tensor], tuple[Tensor, Tensor | float]],
 ) -> None:
     """`forward` gives a batch's logits, and any loss that is to be added to SHOT's."""
@@ -64,7 +67,7 @@ def _train(
         diversity = torch.special.entr(logits.softmax(1).mean(0) + 1e-6).sum()
         return entropy(logits) - diversity + _BETA * cross_entropy(logits, labels[batch]) + added
 
-    trainer.minimise("shot", loss_at, [trainer.backbone_group(config.rate)], config.epochs * epoch)
+    trainer.minimise("shot", loss_at, [trainer.backbone_group(rate)], config.epochs * epoch)
 
 
 def nearest_centroid(embeddings: Tensor, probabilities: Tensor) -> Tensor:

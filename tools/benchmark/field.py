@@ -22,6 +22,10 @@ SUITES = {  # the first domain of each is the labelled one
     "meters": ["gas_gmt", "water_techem", "water_lcd_metrona", "water_dim_pp"],
 }
 _METHODS = ("none", "tent", "roid", "shot", "shot+", "ldaucid+", "duct+")
+_LEGEND = (
+    "Test scores in % after the last round. Methods of `learn`, such as `duct+`, have every label; "
+    "the others have the first domain's. Only this project's own methods run behind the gate."
+)
 _FIGURES = {"accuracy": "Accuracy", "balanced": "Balanced accuracy"}
 
 _Results = dict[str, dict[str, list[Run]]]  # each seed's run, by suite and then by column
@@ -72,7 +76,8 @@ def main(
 
 
 def report(results: _Results) -> str:
-    parts = [f"## {title}\n\n{_table(results, figure)}" for figure, title in _FIGURES.items()]
+    parts = [_LEGEND]
+    parts += [f"## {title}\n\n{_table(results, figure)}" for figure, title in _FIGURES.items()]
     if rows := list(_refusals(results)):
         header = ["refused round", "method", "seed", "domain", "as it stayed", "if accepted"]
         parts.append(f"## Refused rounds: accuracy / balanced\n\n{markdown_table(header, rows)}")

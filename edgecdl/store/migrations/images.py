@@ -5,6 +5,7 @@ They stay at the model's size, until they come again larger. Their keys are the 
 
 import logging
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -114,25 +115,26 @@ class _Mover:
     def _take_labels(
         self, version: int, domain: str, given: dict[int, Label], guard: set[int]
     ) -> None:
-        """In schema 1, users took labels back by correcting them, or with `revert`.
+        """Only the current version's labels are known to stand.
 
-        A version whose labels were corrected later gives only its pictures. One that was reverted
-        gives labels that wait, as a refused round's do.
+        Users took labels back by correcting them, or with `revert`. So people's labels that only
+        other versions have wait, as a refused round's do, unless most of their class was corrected.
         """
         theirs = {key: label for key, label in given.items() if label.by_person}
         readings = {key: self._catalogue.read(self._items[key]) for key in given}
-        new = [key for key in theirs if not readings[key].by_person]
-        if any(readings[key].name != theirs[key].name for key in theirs.keys() - set(new)):
-            new = []
-        is_reverted = version not in self._catalogue.naming.lineage
-        if new and is_reverted:
+        corrected: Counter[str] = Counter()  # a class's changed labels, less its confirmed ones
+        for key in (key for key in theirs if readings[key].by_person):
+            corrected[theirs[key].name] += 1 if readings[key].name != theirs[key].name else -1
+        new = [k for k in theirs if not readings[k].by_person and corrected[theirs[k].name] <= 0]
+        is_current = version == self._catalogue.naming.version
+        if new and not is_current:
             _log.warning(
-                "%d labels of %s are from the reverted version %d. They join that domain's next "
-                "labelled round; if they are wrong, `edgecdl forget` their images",
+                "%d labels of %s are in version %d, but not in the current one. They join that "
+                "domain's next labelled round; if they are wrong, correct or `forget` them",
                 *(len(new), domain, version),
             )
         for key in new:
-            role = "waiting" if is_reverted else "guard" if key in guard else "replay"
+            role = "waiting" if not is_current else "guard" if key in guard else "replay"
             self._catalogue.update([key], domain=domain, labels=(theirs[key],), role=role)
         for key in (key for key in given.keys() - theirs.keys() if not readings[key].by_person):
             labels = sorted({*self._items[key].labels, given[key]}, key=attrgetter("version"))

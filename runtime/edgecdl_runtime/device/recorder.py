@@ -55,7 +55,8 @@ class Recorder:
 
     def offer(self, frame: Classified) -> None:
         self._waiting.append(frame)
-        if len(self._waiting) >= min(_MAX_WAITING, _MAX_WAITING_BYTES / frame.memory):
+        count = len(self._waiting)
+        if count >= _MAX_WAITING or count * frame.memory >= _MAX_WAITING_BYTES:
             self._sift()
 
     def tick(self) -> None:

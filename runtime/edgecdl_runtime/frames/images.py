@@ -15,6 +15,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from edgecdl_runtime.errors import ImageError, InputError, first_line
@@ -88,8 +89,10 @@ def read_image(file: str | os.PathLike[str] | bytes) -> bytes:
     """Return an image file's bytes. Any other file is refused by its header, before it is read."""
     if isinstance(file, bytes):
         return file
-    with _opened(file, MAX_PIXELS):
-        return Path(file).read_bytes()
+    with _opened(file, MAX_PIXELS) as image:
+        assert image.fp is not None  # it is still unread
+        image.fp.seek(0)
+        return image.fp.read()
 
 
 @contextmanager
@@ -129,7 +132,7 @@ def check_size(data: bytes, limit: int) -> None:
 
 
 @contextmanager
-def _opened(source: str | os.PathLike[str] | bytes, limit: int) -> Iterator[Image.Image]:
+def _opened(source: str | os.PathLike[str] | bytes, limit: int) -> Iterator[ImageFile]:
     """Pillow is given a file, never a name: it maps a named TIFF to memory, and turns it wrong."""
     with (
         _reading(limit),
