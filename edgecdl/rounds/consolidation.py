@@ -17,6 +17,8 @@ from edgecdl.rounds.state import State
 from edgecdl_runtime.statistics.drift import ResidualCovariance
 from edgecdl_runtime.statistics.gmm import Floats, Gmm
 
+_ENOUGH = 8192  # images of a domain for a covariance; all of a large one would fill the memory
+
 
 def consolidate(
     state: State, sets: Sets, domain: str, data: Labelled, fresh: Tensor, replay: Replay
@@ -35,7 +37,7 @@ def consolidate(
         for name in state.domains
     ]
     held_out = list(sets.held_out(state.domains).values())
-    _fit_to_held_out(state, [embeddings[own] for own in members], held_out)
+    _fit_to_held_out(state, [embeddings[_some(own)] for own in members], held_out)
     for own in members:
         ranks = typicality(embeddings[own], known.labels[own], state.gmm)
         for item, rank in zip(sets.items(known.images[own]), ranks.tolist(), strict=True):
@@ -61,8 +63,14 @@ def typicality(embeddings: Tensor, labels: Tensor, gmm: Gmm) -> Tensor:
 
     Past the nearest few they all rank alike: typical images alone do not hold a boundary in place.
     """
-    distances = (embeddings - torch.from_numpy(gmm.means)[labels]).square().sum(1)
+    distances = torch.from_numpy(gmm.means).float()[labels].sub_(embeddings).norm(dim=1)
     return rank_within_class(labels, distances).clamp(max=TYPICAL)
+
+
+def _some(members: Tensor) -> Tensor:
+    """Return the indices of a mask's members, thinned evenly if they are many."""
+    indices = members.nonzero()[:, 0]
+    return indices[:: 1 + len(indices) // _ENOUGH]
 
 
 def _fit_to_held_out(state: State, trained: Sequence[Tensor], held_out: Sequence[Images]) -> None:
