@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/edgecdl demo
 
 test: .venv/installed .venv/runtimes/installed .venv/servers/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed
 	$(BIN)/ruff check .

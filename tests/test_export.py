@@ -161,7 +161,12 @@ def test_a_graph_that_disagrees_with_the_torch_model_is_refused(project, monkeyp
     monkeypatch.setattr(sys.modules["edgecdl_export.build"], "streamline", lambda *_: other)
     source = Source(state.model, 1, list(CLASSES), SIZE, *state.known(), state.unknown_above)
     with pytest.raises(NumericalError, match="disagrees"):
-        build(source, gather_evidence(state, "fp32", None), "fp32", "cpu")
+        build(
+            source,
+            gather_evidence(sets_of(project), ["day"], project.config.memory, "fp32", None),
+            "fp32",
+            "cpu",
+        )
 
 
 def judged(flips, margin=9.0, label=0):

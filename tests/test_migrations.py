@@ -119,6 +119,7 @@ def test_a_migration_killed_at_any_point_is_finished_by_the_next_opening(root, t
 
     expected = outcome(shutil.copytree(root / "project", tmp_path / "whole"))
     context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support"])
     for survives in count():
         copy = shutil.copytree(root / "project", tmp_path / str(survives))
         process = context.Process(target=_open_and_die, args=(copy, survives))

@@ -112,7 +112,7 @@ def _learn_and_die(folder, data, survives):
 
 def test_a_round_killed_at_any_write_leaves_the_previous_version_current(project, day, dusk):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["edgecdl.store.training"])
+    context.set_forkserver_preload(["tests.support"])
     before = project.evaluate(day)
     for survives in range(20):
         process = context.Process(target=_learn_and_die, args=(project.folder, dusk, survives))

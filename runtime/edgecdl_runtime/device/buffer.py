@@ -7,6 +7,7 @@ threads and processes may share a buffer. A damaged file is set aside, and a new
 
 import hashlib
 import os
+import re
 import secrets
 import shutil
 import sqlite3
@@ -25,7 +26,7 @@ from edgecdl_runtime.device.allowance import Allowance, burst
 from edgecdl_runtime.device.selection import OVERHEAD, Candidate, Claim, Selection
 from edgecdl_runtime.device.settings import MIB, Settings
 from edgecdl_runtime.errors import FormatError, StorageError
-from edgecdl_runtime.formats.pack import Condition, Pack, PackManifest, Sample, pack_name
+from edgecdl_runtime.formats.pack import VISIT, Condition, Pack, PackManifest, Sample, pack_name
 from edgecdl_runtime.frames.thumbnails import CELLS
 from edgecdl_runtime.statistics.summary import Statistics
 from edgecdl_runtime.system.database import transaction
@@ -267,11 +268,13 @@ def _replace(database: sqlite3.Connection, before: list[Candidate], selection: S
 
 
 def _samples(database: sqlite3.Connection, first: int, last: int) -> list[Sample]:
-    """Leave out any that the disk has changed."""
-    query = "SELECT key, CAST(image AS BLOB), visit FROM samples WHERE number BETWEEN ? AND ?"
-    rows = database.execute(query, (first, last))
+    """Leave out any image, and any visit's name, that the disk has changed."""
+    query = (
+        "SELECT key, CAST(image AS BLOB), CAST(coalesce(visit, '') AS BLOB) FROM samples "
+        "WHERE number BETWEEN ? AND ?"
+    )
     return [
-        Sample(image, visit=visit)
-        for key, image, visit in rows
+        Sample(image, visit=visit.decode() if re.fullmatch(VISIT.encode(), visit) else None)
+        for key, image, visit in database.execute(query, (first, last))
         if hashlib.sha256(image).digest() == key
     ]

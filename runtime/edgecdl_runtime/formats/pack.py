@@ -24,8 +24,9 @@ MAGIC = b"edgecdl pack\n"
 SUFFIX = ".pack"
 MAX_BYTES = 640 * 2**20  # the largest buffer, and its statistics
 MAIN_CAMERA = "main"  # a device's only one
+VISIT = "[0-9a-f]{16}"
 _SAMPLES = "samples/"
-_ORIGIN = re.compile(rf"{_SAMPLES}({DEVICE_NAME})/(?:([0-9a-f]{{16}})/)?\d+\.jpg")
+_ORIGIN = re.compile(rf"{_SAMPLES}({DEVICE_NAME})/(?:({VISIT})/)?\d+\.jpg")
 
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 
