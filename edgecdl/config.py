@@ -11,6 +11,8 @@ from tomlkit.exceptions import TOMLKitError
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.formats.card import Precision, Target
 
+DEFAULT_TEACHER, NO_TEACHER, TEACHER_SUFFIX = "timm/ViT-B-16-SigLIP", "none", ".safetensors"
+
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -69,12 +71,17 @@ class DuctPlus(Section):
 
 
 class LdaucidPlus(Section):
-    rate_boost: float = Field(2.0, gt=0, description="multiplies adapt.rate")
+    rate_boost: float = Field(3.0, gt=0, description="multiplies adapt.rate")
     neighbours: int = Field(10, ge=1, description="of each image, in the graph")
-    witness: float = Field(0.4, ge=0, le=1, description="weight of the teacher in the graph")
-    balance: float = Field(0.6, ge=0, le=1, description="0: any class mix; 1: equal classes")
-    styles: float = Field(0.4, ge=0, le=1, description="scales styles of the stream's images")
-    replay_styles: float = Field(0.3, ge=0, le=1, description="and of replayed ones")
+    balance: float = Field(0.3, ge=0, le=1, description="0: any class mix; 1: equal classes")
+    styles: float = Field(0.3, ge=0, le=1, description="scales the share of images restyled")
+
+
+class Teacher(Section):
+    model: str = Field(
+        DEFAULT_TEACHER, min_length=1, description="or its file, a timm model's name, or none"
+    )
+    examples: int = Field(48, ge=1, description="most labelled images of a class in a domain")
 
 
 class Gate(Section):
@@ -82,7 +89,7 @@ class Gate(Section):
     adapt_risk: float = Field(0.01, gt=0, lt=1, description="p below which a guard loss is real")
     learn_risk: float = Field(0.005, gt=0, lt=1, description="the same, for a labelled round")
     min_images: int = Field(32, ge=1, description="fewest different images in a stream")
-    min_breadth: float = Field(0.6, ge=0, le=1, description="a narrower stream needs evidence")
+    max_doubt: float = Field(0.4, ge=0, le=1, description="share of a stream, or it needs labels")
 
 
 class Memory(Section):
@@ -122,6 +129,7 @@ class Config(Section):
     ldaucid: Ldaucid = Ldaucid()
     duct_plus: DuctPlus = DuctPlus()
     ldaucid_plus: LdaucidPlus = LdaucidPlus()
+    teacher: Teacher = Teacher()
     gate: Gate = Gate()
     memory: Memory = Memory()
     cycle: Cycle = Cycle()
@@ -129,11 +137,7 @@ class Config(Section):
 
     @classmethod
     def read(cls, path: Path) -> "Config":
-        try:
-            values = tomlkit.parse(path.read_text(encoding="utf-8-sig")).unwrap()
-        except (TOMLKitError, UnicodeDecodeError) as error:
-            raise InputError(f"{path} is not valid UTF-8 TOML ({error}); correct it") from None
-        return _validate(values, f"{path}: ")
+        return _validate(read_toml(path).unwrap(), f"{path}: ")
 
     def override(self, **sections: dict[str, Any]) -> "Config":
         """Return a copy with the given keys replaced; None leaves a key as it is."""
@@ -148,6 +152,13 @@ class Config(Section):
         document = tomlkit.document()
         _describe(self, document)
         return document.as_string()
+
+
+def read_toml(path: Path) -> tomlkit.TOMLDocument:
+    try:
+        return tomlkit.parse(path.read_text(encoding="utf-8-sig"))
+    except (TOMLKitError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid UTF-8 TOML ({error}); correct it") from None
 
 
 def default_line(section: Section, key: str) -> str:

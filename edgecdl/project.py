@@ -37,12 +37,14 @@ class Project(Store):
         image_size: int = DEFAULT_IMAGE_SIZE,
         weights: PathLike | None = None,
         exchange: str | None = None,
+        teacher: PathLike | None = None,
     ) -> "Project":
-        """Make a project. It keeps the pretrained weights, so it needs no network afterwards."""
+        """Make a project. It keeps the backbone's pretrained weights, but not the teacher's."""
         from edgecdl.store.creation import create_project
 
         file = Path(weights) if weights else None
-        create_project(Path(folder), backbone, image_size, file, exchange)
+        choice = os.fspath(teacher) if teacher else None
+        create_project(Path(folder), backbone, image_size, file, exchange, choice)
         return cls(folder)
 
     def learn(

@@ -20,7 +20,7 @@ def day(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def dusk(tmp_path_factory):
-    return write_domain(tmp_path_factory.mktemp("dusk"), seed=2, light=0.4)
+    return write_domain(tmp_path_factory.mktemp("dusk"), seed=2, light=0.55)
 
 
 @pytest.fixture(scope="session")

@@ -37,6 +37,7 @@ QUICK = {
     "learn": {"epochs": 6, "batch_size": 16, "rate": 5e-4, "head_rate": 5e-3},
     "adapt": {"epochs": 2, "batch_size": 16},
     "ldaucid": {"confidence": 0.5},
+    "gate": {"max_doubt": 1.0, "adapt_risk": 0.001},  # a tiny network is unsure, and erratic
 }
 
 
@@ -142,7 +143,7 @@ def write_weights(path, backbone):
 
 def new_project(folder, backbone="test_resnet"):
     weights = write_weights(folder.with_name(f"{folder.name}.safetensors"), backbone)
-    return configure(Project.init(folder, backbone, SIZE, weights), **QUICK)
+    return configure(Project.init(folder, backbone, SIZE, weights, teacher="none"), **QUICK)
 
 
 def configure(project, **sections):

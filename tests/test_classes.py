@@ -1,16 +1,21 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from edgecdl import Project
+from edgecdl.data.sets import Images
 from edgecdl.labelling import export_labels, import_labels
 from edgecdl.model.head import Head
+from edgecdl.model.inference import classify
 from edgecdl_runtime import Classifier
+from edgecdl_runtime.frames.images import prepare
 from tests.support import (
     CLASSES,
+    SIZE,
     answer,
     configure,
     key_of,
@@ -26,7 +31,8 @@ from tests.support import (
 @pytest.fixture(scope="module")
 def adapted(learnt, dusk, tmp_path_factory):
     folder = shutil.copytree(learnt / "project", tmp_path_factory.mktemp("adapted") / "project")
-    Project(folder).adapt(dusk, "dusk", device="cpu")
+    configure(Project(folder), gate={"enabled": False}).adapt(dusk, "dusk", device="cpu")
+    configure(Project(folder), gate={"enabled": True})
     return folder
 
 
@@ -42,9 +48,16 @@ def counts(project):
 
 
 def predictions(project, folder):
-    project.export(project.folder / "model.onnx")
-    classifier = Classifier(project.folder / "model.onnx")
-    return [classifier.predict(path).label for path in sorted(folder.rglob("*.png"))]
+    model = load(project, project.existing()).model
+    pixels = np.stack([prepare(path, SIZE) for path in sorted(folder.rglob("*.png"))])
+    return [model.head.classes[label] for label in classify(model, Images.of(torch.tensor(pixels)))]
+
+
+def test_the_export_of_merged_classes_predicts_as_its_version_does(project, dusk):
+    project.merge_classes(["rows", "columns"], "lines")
+    classifier = Classifier(project.export(project.folder / "model.onnx").path)
+    found = [classifier.predict(path).label for path in sorted(dusk.rglob("*.png"))]
+    assert found == predictions(project, dusk)
 
 
 def relabelled(source, target, **moves):

@@ -14,7 +14,7 @@ from edgecdl.config import Cycle
 from edgecdl.fleet import collect, publish, run_cycle
 from edgecdl.fleet.pooling import shares
 from edgecdl.fleet.streams import waiting_stream
-from edgecdl.rounds.mix import field_mix
+from edgecdl.rounds.field import Field
 from edgecdl.store.inbox import Inbox
 from edgecdl.store.library import Library
 from edgecdl_runtime import Device
@@ -33,9 +33,10 @@ from tests.support import (
     program,
     run,
     run_json,
+    write_domain,
 )
 
-DUSK = 0.4
+DUSK = 0.55
 
 
 @pytest.fixture(scope="module")
@@ -106,11 +107,26 @@ def test_the_class_mix_is_the_fields_and_not_the_buffers(host):
     labels = feed(device := Device(device.state), skewed)
     device.sync()
     collect(host)
-    mix = field_mix(waiting_stream(host, {"gate": 90}), host.releases.gmms(1, load(host, 1).gmm))
+    mix = Field.of(waiting_stream(host, {"gate": 90}), host.releases.gmms(1, load(host, 1).gmm)).mix
     expected = [labels.count(name) / 960 for name in CLASSES]
     np.testing.assert_allclose(mix / mix.sum(), expected, atol=0.01)
-    code, found = cycle(host)
-    assert (code, "only a few of the classes" in found["reasons"][-1]) == (3, True)
+
+
+def test_a_site_gets_another_round_on_half_as_many_images_again(host, monkeypatch, tmp_path):
+    device = send(enrol(host, "gate", "day"), frames(3, 70))
+    monkeypatch.setattr("edgecdl.fleet.cycle.highest_drift", lambda *_: 0.0)
+    assert cycle(host)[1]["outcome"] == "no drift"
+    assert host.adapt(write_domain(tmp_path / "card", 4, per_class=70), "day").round.images == 189
+    assert cycle(host)[1]["outcome"] == "no drift"
+    send(device, frames(5, 30))
+    assert cycle(host)[1]["outcome"] == "accepted"
+
+
+def test_a_site_in_doubt_needs_labels_and_nothing_is_published(host):
+    send(enrol(host, "gate"), frames(3, 90, light=DUSK))
+    code, found = cycle(configure(host, gate={"max_doubt": 0.05}))
+    assert (code, found["outcome"], found["published"]) == (3, "needs labels", [])
+    assert "edgecdl label export --domain field -n 30" in found["advice"][0]
 
 
 def test_broken_cameras_are_flagged_and_change_nothing(host, published, tmp_path):
@@ -134,10 +150,8 @@ def test_broken_cameras_are_flagged_and_change_nothing(host, published, tmp_path
         "mad": "blank,",
     }
     run_cycle(clean, device="cpu")
-    assert (
-        host.versions.record(2).contents.model_dump()
-        == clean.versions.record(2).contents.model_dump()
-    )
+    found, expected = (project.versions.record(2).contents for project in (host, clean))
+    assert (found.backbone, found.head) == (expected.backbone, expected.head)
 
 
 @given(st.dictionaries(st.text(max_size=2), st.integers(0, 5000), min_size=1), st.integers(1, 3000))
@@ -149,7 +163,8 @@ def test_no_device_floods_a_round(waiting, most):
     assert bool(taken) == any(waiting.values())
 
 
-def test_a_refusal_publishes_nothing_keeps_its_samples_and_leads_to_labelling(host):
+def test_a_refusal_publishes_nothing_keeps_its_samples_and_leads_to_labelling(host, monkeypatch):
+    monkeypatch.setattr("edgecdl.rounds.gate.judge_guard", lambda *_: ["No."])
     device = send(enrol(host, "gate"), frames(3, 80, CLASSES[:1], DUSK))
     code, found = cycle(host)
     assert (code, found["published"], found["advice"]) == (3, [], [])
@@ -193,7 +208,8 @@ def test_revoking_the_only_first_device_holds_releases_back_and_says_why(host):
     assert (code, found["outcome"], "publish.first" in found["error"]) == (1, "accepted", True)
 
 
-def test_drift_that_was_refused_and_has_passed_starts_no_more_rounds(host):
+def test_drift_that_was_refused_and_has_passed_starts_no_more_rounds(host, monkeypatch):
+    monkeypatch.setattr("edgecdl.rounds.gate.judge_guard", lambda *_: ["No."])
     device = send(enrol(host, "gate"), frames(3, 80, CLASSES[:1], DUSK))
     assert cycle(host)[0] == 3
     feed(device, frames(4, 300))

@@ -38,7 +38,7 @@ def desk(tmp_path, monkeypatch):
     weights, init = write_weights(tmp_path / "weights.safetensors", "test_resnet"), Project.init
 
     def tiny(folder, **_):
-        return configure(init(folder, "test_resnet", SIZE, weights), **QUICK)
+        return configure(init(folder, "test_resnet", SIZE, weights, teacher="none"), **QUICK)
 
     monkeypatch.setattr(Project, "init", tiny)
     return tmp_path

@@ -15,6 +15,7 @@ from tests.support import (
     roles,
     run,
     run_json,
+    sets_of,
     snapshot,
     write_domain,
 )
@@ -97,7 +98,8 @@ def test_a_forgotten_domain_is_gone_from_old_versions_exports_and_later_rounds(
 def test_the_other_answers_of_an_export_still_count(project, dusk, tmp_path, caplog):
     export_labels(project, tmp_path / "ask", [dusk], domain="dusk", count=9, random=0)
     project.forget_images(next(answer(tmp_path / "ask", dusk).rglob("*.png")))
-    assert import_labels(project, tmp_path / "ask", epochs=1).round.images == 8
+    import_labels(project, tmp_path / "ask", epochs=1)
+    assert len(sets_of(project).answers("dusk")) == 8
     assert "1 answers" in caplog.text
 
 

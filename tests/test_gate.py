@@ -1,25 +1,14 @@
-from dataclasses import replace
+import shlex
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from scipy.stats import binomtest
 
 from edgecdl import RefusedError, methods
 from edgecdl.config import Gate
-from edgecdl.methods.pseudo_labels import evenness
 from edgecdl.rounds import evidence, gate
-from tests.support import SIZE, configure, load, picture, run, run_json, sets_of, write_domain
-
-SOUND = gate.StreamEvidence(
-    guarded=0,
-    evenness=0.9,
-    held_back=50,
-    held_back_evenness=(0.8, 0.9),
-    overturned=0.0,
-    teacher=(3, 30),
-)
+from tests.support import SIZE, configure, load, picture, run, run_json, sets_of
 
 
 def guard(lost, won=0, images=100, classes=1):
@@ -60,31 +49,18 @@ def test_a_model_that_gave_everything_one_class_sets_no_record_for_it():
     assert gate.judge_guard([gate.GuardEvidence("fog", truth, np.full(90, "a"), now)], 0.01) == []
 
 
-@pytest.mark.parametrize(
-    ("changes", "reason"),
-    [
-        ({}, None),
-        ({"held_back_evenness": (0.8, 0.3)}, "collapse"),
-        ({"overturned": 0.03}, "overturns"),
-        ({"evenness": 0.3}, "only a few of the classes"),
-        ({"evenness": 0.3, "teacher": (4, 0)}, "only a few of the classes"),
-        ({"evenness": 0.3, "teacher": (14, 4)}, "only a few of the classes"),
-        ({"evenness": 0.3, "teacher": (20, 3)}, None),
-        ({"evenness": 0.3, "guarded": 6}, "only a few of the classes"),
-        ({"evenness": 0.3, "guarded": 20}, None),
-        ({"held_back_evenness": (0.1, 0.0)}, None),
-    ],
-)
-def test_the_stream_rules(changes, reason):
-    reasons = gate.judge_stream(replace(SOUND, **changes), Gate())
-    assert [reason in given for given in reasons] == ([True] if reason else [])
+def test_a_stream_needs_labels_if_much_of_it_is_foreign_or_contested():
+    assert gate.judge_labels(0.2, 0.2, Gate()) == []
+    assert gate.judge_labels(0.3, 0.3, Gate())
+    assert "50% of the images look like none" in gate.judge_labels(0.5, 0, Gate())[0]
+    assert "classes of 50% of its images are in doubt" in gate.judge_labels(0, 0.5, Gate())[0]
+    assert gate.judge_labels(0.9, 0.9, Gate(enabled=False)) == []
+    assert gate.judge_labels(1, 0, Gate(max_doubt=1))
 
 
-def test_evenness_matches_hand_computed_cases():
-    assert evenness(torch.tensor([2] * 9), 5) == pytest.approx(0)
-    assert evenness(torch.tensor([0, 4] * 9), 5) == pytest.approx(1 / 4, abs=0.01)
-    torch.manual_seed(0)
-    assert evenness(torch.randint(345, (300,)), 345) > 0.8
+def test_a_candidate_may_not_move_away_from_the_pseudo_labels():
+    assert gate.judge_changes(0, 0, Gate()) == gate.judge_changes(4, 9, Gate()) == []
+    assert "changes 30 predictions" in gate.judge_changes(4, 30, Gate())[0]
 
 
 def test_a_domain_is_compared_with_its_best_predictions_not_its_latest(project):
@@ -132,10 +108,16 @@ def test_one_frame_repeated_is_refused_before_training(project, tmp_path, frame)
     assert caught.value.refusal.round.images == 0
 
 
-def test_a_stream_of_one_class_is_refused(project, tmp_path):
-    stream = write_domain(tmp_path / "rows", seed=4, per_class=80, classes=["rows"])
-    with pytest.raises(RefusedError, match="only a few of the classes"):
-        project.adapt(stream, "belt")
+def test_a_stream_in_doubt_ends_in_the_command_that_asks_about_it(project, dusk, monkeypatch):
+    configure(project, gate={"max_doubt": 0.05})
+    where, domain = ("--project", project.folder), "Bob's yard; ls"
+    result = run("adapt", dusk, "--domain", domain, *where)
+    assert (result.exit_code, result.stdout.startswith(f"{domain} needs labels")) == (3, True)
+    logged = run_json("log", *where)[-1]
+    assert (logged["outcome"], logged["images"]) == ("needs labels", 0)
+    assert logged["next"] in result.stdout
+    monkeypatch.chdir(project.folder.parent)
+    assert run_json(*shlex.split(logged["next"])[1:])["useful"] == 30
 
 
 def test_a_lingering_scene_counts_once(project, dusk, tmp_path):
@@ -145,4 +127,4 @@ def test_a_lingering_scene_counts_once(project, dusk, tmp_path):
     for number, copy in enumerate(copies):
         Image.fromarray(copy).save(tmp_path / f"{number}.png")
     made = project.adapt([dusk, *tmp_path.glob("*.png")], "dusk", device="cpu").round
-    assert (made.images, made.held_out) == (81, 109)
+    assert (made.effect.images + made.effect.foreign, made.images + made.held_out) == (90, 190)

@@ -10,7 +10,8 @@ from tests.support import labelled
 def split(data, groups=None, trained=None):
     groups = torch.full((len(data),), NO_GROUP) if groups is None else groups
     trained = torch.zeros(len(data), dtype=torch.bool) if trained is None else trained
-    return split_guard(data, groups, trained, torch.zeros(3, dtype=torch.long), Memory())
+    found = torch.zeros(len(data), dtype=torch.bool)
+    return split_guard(data, groups, trained, torch.zeros(3, dtype=torch.long), Memory(), found)
 
 
 def test_each_class_gives_its_share():

@@ -7,11 +7,15 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
+from edgecdl import RefusedError
 from edgecdl.fleet import collect, publish
+from edgecdl.labelling import import_labels
 from edgecdl.labelling.choice import most_useful
 from edgecdl.labelling.handoff import Task, read_answers, write_tasks
 from edgecdl_runtime.frames.images import encode
 from tests.support import (
+    answer,
+    configure,
     enrol,
     feed,
     frames,
@@ -52,13 +56,16 @@ def as_label_studio(folder, truth):
     return folder / "export.json"
 
 
-@pytest.mark.parametrize("answer", [as_folders, as_label_studio])
-def test_the_random_share_verifies_the_domain_and_the_rest_train(project, handed, answer):
+@pytest.mark.parametrize("hand_back", [as_folders, as_label_studio])
+def test_the_random_share_verifies_the_domain_and_the_rest_train(project, handed, hand_back):
     expected = {key_of(path): label for path, label in handed[1].items()}
     result = run_json(
-        "label", "import", answer(*handed), "--epochs", 8, "--project", project.folder
+        "label", "import", hand_back(*handed), "--epochs", 8, "--project", project.folder
     )
-    assert (result["images"], result["guard_accuracy"]["dusk"] is None) == (12, False)
+    spread = roles(project, "dusk")
+    assert (result["images"], sum(spread.values())) == (spread["replay"], 90)
+    assert spread["replay"] + spread["held back"] == 90 - 6
+    assert result["guard"]["dusk"]["count"] == 6
     sets = sets_of(project)
     guard = sets.guards()["dusk"]
     assert (len(guard), sets.trained_on(guard.images).any()) == (6, False)
@@ -115,8 +122,8 @@ def test_the_useful_images_cover_each_doubtful_cluster_once():
     torch.manual_seed(0)
     cluster = torch.arange(200) % 5
     embeddings = normalize(torch.eye(5)[cluster] + 0.02 * torch.randn(200, 5))
-    logits = torch.stack([20.0 * (cluster < 2), torch.zeros(200)], 1)
-    assert sorted(cluster[most_useful(embeddings, logits, 3, 0)].tolist()) == [2, 3, 4]
+    confidence = (cluster < 2).float()
+    assert sorted(cluster[most_useful(embeddings, confidence, 3, 0)].tolist()) == [2, 3, 4]
 
 
 def test_corrected_answers_are_kept_though_the_gate_refuses_them(project, handed, monkeypatch):
@@ -129,3 +136,33 @@ def test_corrected_answers_are_kept_though_the_gate_refuses_them(project, handed
     run("label", "import", as_folders(folder, right), "--epochs", 1, "--project", project.folder)
     assert labels_of(project).items() >= expected.items()
     assert roles(project, "dusk")["guard"] == 6
+
+
+def test_labels_of_the_changed_images_give_a_rounds_gain(project, dusk, tmp_path):
+    where, folder = ("--project", project.folder), tmp_path / "check"
+    asking = ("label", "export", "--domain", "dusk", "-n", 0, "--changed", 90, "-o", folder, *where)
+    assert "needs a round on dusk" in run(*asking, dusk).stderr
+    adapted = run("adapt", dusk, "--domain", "dusk", *where)
+    assert "Whether that helped is unverified" in adapted.stdout
+    before, after = (project.evaluate(dusk, version=number).accuracy for number in (1, 2))
+    changed = run_json(*asking)["changed"]
+    assert 0 < changed < 90
+    result = run("label", "import", answer(folder, dusk), "--epochs", 1, *where)
+    assert (
+        f"Version 2 against version 1, on dusk: {100 * (after - before):+.1f} points"
+        in result.stdout
+    )
+
+
+def test_a_refused_round_on_folders_does_not_change_an_answer(
+    project, handed, tmp_path, monkeypatch
+):
+    folder, truth = handed
+    import_labels(configure(project, gate={"enabled": False}), as_folders(folder, truth), epochs=1)
+    answered, label = labels_of(project), next(iter(truth.values()))
+    wrong = tmp_path / "wrong" / next(name for name in ("rows", "checks") if name != label)
+    shutil.copytree(folder / label, wrong)
+    monkeypatch.setattr("edgecdl.rounds.gate.judge_guard", lambda *_: ["No."])
+    with pytest.raises(RefusedError):
+        configure(project, gate={"enabled": True}).learn(wrong.parent, "dusk", epochs=1)
+    assert labels_of(project) == answered

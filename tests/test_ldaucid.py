@@ -8,6 +8,7 @@ from edgecdl.config import Ldaucid
 from edgecdl.methods.ldaucid import PseudoData, sliced_wasserstein, sum_terms
 from edgecdl.model.head import Head
 from edgecdl.rounds.consolidation import typicality
+from edgecdl.rounds.field import Field
 from edgecdl_runtime.errors import NumericalError
 from edgecdl_runtime.statistics.gmm import Gmm
 
@@ -85,3 +86,26 @@ def test_images_rank_by_their_distance_from_their_class_mean_up_to_the_nearest_t
     ranks = typicality(embeddings, labels, Gmm.fit("m", embeddings.numpy(), labels.numpy(), 1))
     assert (ranks < 10).nonzero()[:, 0].tolist() == list(range(5, 15))
     assert ranks.max() == 10
+
+
+def test_with_labels_the_distance_is_that_within_each_class_by_its_share():
+    torch.manual_seed(0)
+    first, second, directions = torch.randn(30, 4), torch.randn(30, 4), torch.eye(4)
+    labels = (torch.arange(30) % 3).clamp(max=1)
+    parts = [
+        sliced_wasserstein(first[own], second[own], directions)
+        for own in (labels == 0, labels == 1)
+    ]
+    found = sliced_wasserstein(first, second, directions, labels)
+    torch.testing.assert_close(found, parts[0] / 3 + 2 * parts[1] / 3)
+
+
+def test_devices_statistics_give_the_samples_gaussians_the_fields_mix_and_spread():
+    random, labels = np.random.default_rng(0), torch.arange(4000) % 2
+    samples = torch.tensor(random.normal(0, 1, (4000, 8)))
+    seen = Gmm.fit("m", random.normal(0, 0.5, (4000, 8)), labels.numpy(), 2)
+    field = Field(torch.tensor([899.0, 99]), (seen,)).beside(samples, labels)
+    later = Gmm.fit("new", 2 * samples.numpy(), labels.numpy(), 2)
+    found = field.as_seen(later, labels, field.weights(labels))
+    assert found.counts == pytest.approx([3600, 400], rel=1e-3)
+    assert found.variances.mean(1) == pytest.approx([1, 1], rel=0.05)

@@ -40,7 +40,7 @@ def test_every_answer_is_kept_outlasts_a_revert_and_is_not_asked_for_again(proje
     project.revert(1)
     assert len(given) == 180
     assert labels_of(project).items() >= given.items()
-    assert roles(project, "site") == {"replay": 150, "guard": 30, "waiting": 120}
+    assert roles(project, "site") == {"replay": 258, "guard": 30, "held back": 12}
     export_labels(project, tmp_path / "second", [card], domain="site")
     assert not set(map(key_of, tmp_path.glob("second/*/*.png"))) & set(given)
     assert sets_of(project).replay(Memory()).of("site").sum() == 150
@@ -97,6 +97,7 @@ def test_a_models_labels_go_and_come_back_with_its_version(project, dusk):
     def replayed():
         return int(sets_of(project).replay(Memory()).of("dusk").sum())
 
+    project = configure(project, gate={"enabled": False})
     trained = project.adapt(dusk, "dusk").round.images
     project.adapt(dusk, "dusk", seed=1)
     for version, expected in ((1, 0), (2, trained), (3, trained)):
@@ -117,7 +118,8 @@ def test_a_refused_rounds_labels_wait_for_the_next_round_on_their_domain(project
     assert not sets_of(project).replay(Memory()).of("dusk").any()
     more = write_domain(tmp_path / "more", seed=5, per_class=2, light=0.4)
     project.learn(more, "dusk")
-    assert (roles(project, "dusk").total(), roles(project, "dusk")["waiting"]) == (96, 0)
+    unused = sets_of(project).labelled(i for i in project.catalogue() if i.role == "waiting")
+    assert (roles(project, "dusk").total(), sets_of(project).reserved(unused).all()) == (96, True)
 
 
 def test_a_refused_round_changes_nothing_that_is_in_use(project, day, tmp_path, monkeypatch):
@@ -149,11 +151,12 @@ def test_over_the_cap_peoples_labels_go_last_and_never_silently(project, dusk, t
         configure(project, memory={"library_images": cap}, gate={"enabled": False})
         return run(*arguments, "--epochs", 1, "--project", project.folder).output
 
+    guard = roles(project)["guard"]
     output = round_with(120, "adapt", dusk, "--domain", "dusk")
     assert (roles(project).total(), roles(project, "day").total()) == (120, 90)
     assert "LABELLED" not in output
     output = round_with(60, "adapt", dusk, "--domain", "dusk")
-    assert roles(project) == {"guard": 12, "held back": 9, "replay": 39}
+    assert roles(project) == {"guard": guard, "held back": 9, "replay": 51 - guard}
     assert "not kept: 39" in output
     assert (project.log()[-1].round.dropped_labels, len(labels_of(project))) == (39, 90)
 

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save
 from edgecdl import Project
 from edgecdl.config import Config
 from edgecdl.data.arrivals import group_in
-from edgecdl.store.migrations.settings import migrate_settings
+from edgecdl.store.migrations.settings import drop_retired_settings, migrate_settings
 from edgecdl.store.objects import Objects
 from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.formats.bundle import BundleManifest
@@ -169,6 +169,22 @@ def test_a_clone_with_schema_1s_settings_and_no_store_gets_the_new_defaults(root
     assert config.memory.model_fields_set == {"replay_per_class", "versions"}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[gate]\nmin_breadth = 0.2\nmin_images = 5\n[ldaucid_plus]\n# witness = 0.4 # old\n",
+        "gate = { min_breadth = 0.2, min_images = 5 }\r\n",
+        "gate.min_images = 5\ngate.min_breadth = 0.2\n",
+    ],
+)
+def test_the_keys_of_retired_rules_are_removed_and_named(tmp_path, text, caplog):
+    (path := tmp_path / "edgecdl.toml").write_text(text, encoding="utf-8-sig")
+    drop_retired_settings(path)
+    assert Config.read(path).gate.model_dump(exclude_unset=True) == {"min_images": 5}
+    assert "witness" not in path.read_text()
+    assert "gate.min_breadth = 0.2 is removed" in caplog.text
+
+
 def test_init_writes_only_what_was_chosen(tmp_path):
     weights = write_weights(tmp_path / "weights.safetensors", "test_resnet")
     project = Project.init(tmp_path / "new", "test_resnet", SIZE, weights, "s3://fleet")
@@ -183,6 +199,6 @@ def test_what_devices_read_and_send_is_still_at_schema_1_and_a_newer_project_is_
     for kind in (BundleManifest, Card, Enrolment, Index, Receipt, PackManifest):
         assert kind.model_fields["schema_number"].default == 1
     origin = project.store / "origin.json"
-    origin.write_text(origin.read_text().replace('"schema": 2', '"schema": 3'))
-    with pytest.raises(FormatError, match="3 is newer than 2; upgrade"):
+    origin.write_text(origin.read_text().replace('"schema": 3', '"schema": 4'))
+    with pytest.raises(FormatError, match="4 is newer than 3; upgrade"):
         Project(project.folder)

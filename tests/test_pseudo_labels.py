@@ -1,110 +1,118 @@
+"""The labelling, on embeddings whose classes, conditions and strays are known."""
+
 import pytest
 import torch
 from torch.nn.functional import normalize, one_hot
 
 from edgecdl.config import LdaucidPlus
-from edgecdl.methods.conditions import find_conditions
-from edgecdl.methods.pseudo_labels import (
-    Recipe,
-    balance,
-    choose_recipe,
-    propagate,
-    pseudo_labels,
-    refit_mixture,
-)
+from edgecdl.methods.neighbours import Graph
+from edgecdl.methods.opinions import Knowledge
+from edgecdl.methods.pseudo_labels import UNANSWERED, Stream, balance, pseudo_labels
+
+AXES = torch.eye(32)
+COMMON, LIGHT, JUNK = AXES[29:]
 
 
-def clusters(labels):
+@pytest.fixture(autouse=True)
+def _seeded():
     torch.manual_seed(0)
-    return normalize(one_hot(labels, 8) + 0.1 * torch.randn(len(labels), 8))
 
 
-def test_propagation_matches_the_dense_iteration_across_chunks():
-    features = clusters(torch.arange(600) % 3)
-    start = torch.rand(600, 3).softmax(1)
-    values, others = (features @ features.T).fill_diagonal_(-1).topk(5)
-    graph = torch.zeros(600, 600).scatter(1, others, values**3)
+def embeddings(labels, shift=0):
+    return normalize(AXES[labels] + COMMON + shift + 0.08 * torch.randn(len(labels), 32))
+
+
+def knowledge(classes=3, names=None):
+    labels = torch.arange(20 * classes) % classes
+    meaningless = normalize(COMMON + 0.2 * torch.randn(24, 32))
+    return Knowledge(embeddings(labels), labels, names, meaningless)
+
+
+def label(logits, seen, known, answers=None, weights=None):
+    given = torch.full((len(seen),), UNANSWERED)
+    for index, name in (answers or {}).items():
+        given[index] = name
+    stream = Stream(
+        logits, seen, seen, given, torch.ones(len(seen)) if weights is None else weights
+    )
+    return pseudo_labels(stream, known, LdaucidPlus())
+
+
+def test_smoothing_matches_the_closed_form_across_chunks():
+    features, start = embeddings(torch.arange(600) % 3), torch.rand(600, 3).softmax(1)
+    others = (features @ features.T).fill_diagonal_(-1).topk(5).indices
+    graph = torch.zeros(600, 600).scatter(1, others, 1)
     graph = graph + graph.T
     scales = graph.sum(1).rsqrt()
-    expected = start
-    for _ in range(20):
-        expected = 0.9 * (scales[:, None] * graph * scales) @ expected + 0.1 * start
-    found = propagate(start, features, 5)
-    torch.testing.assert_close(found, normalize(expected, p=1), atol=1e-3, rtol=0)
+    expected = torch.linalg.solve(torch.eye(600) - 0.8 * scales[:, None] * graph * scales, start)
+    found = Graph(features, 5).smooth(start)
+    torch.testing.assert_close(found, normalize(expected, p=1), atol=3e-3, rtol=0)
 
 
-def test_balance_runs_from_no_change_to_equal_classes():
-    torch.manual_seed(0)
-    skewed = (torch.randn(200, 4) + torch.tensor([2.0, 1, 0, 0])).softmax(1)
-    torch.testing.assert_close(balance(skewed, 0), skewed)
-    torch.testing.assert_close(balance(skewed, 1).mean(0), torch.full((4,), 0.25))
+def test_balance_runs_from_no_change_to_equal_classes_in_the_fields_mix():
+    vote = (torch.randn(200, 4) + torch.tensor([2.0, 1, 0, 0])).log_softmax(1)
+    weights = torch.rand(200)
+    torch.testing.assert_close(balance(vote, weights, 0), vote.exp())
+    mix = weights @ balance(vote, weights, 1) / weights.sum()
+    torch.testing.assert_close(mix, torch.full((4,), 0.25))
 
 
-def test_neighbours_outvote_stray_mistakes():
-    truth = torch.arange(90) % 3
+def test_neighbours_outvote_stray_mistakes_with_nothing_else_to_go_by():
+    truth, nothing = torch.arange(90) % 3, torch.empty(0, 32)
     guessed = torch.cat([(truth[:15] + 1) % 3, truth[15:]])
-    features = clusters(truth)
-    found = pseudo_labels(
-        4.0 * one_hot(guessed), features, features, Recipe(True, 1), LdaucidPlus()
-    )
-    assert torch.equal(found.argmax(1), truth)
+    unaided = Knowledge(nothing, truth[:0], None, nothing)
+    assert torch.equal(label(4.0 * one_hot(guessed), embeddings(truth), unaided).labels, truth)
 
 
-def test_the_streams_own_means_mend_a_class_that_the_model_half_misses():
+def test_the_teacher_mends_a_class_that_the_student_misses():
     truth = torch.arange(90) % 3
-    guessed = torch.where((truth == 2) & (torch.arange(90) < 60), 0, truth)
-    found = refit_mixture((4.0 * one_hot(guessed)).softmax(1), clusters(truth))
-    assert torch.equal(found.argmax(1), truth)
+    logits = 2.0 * one_hot(truth.clamp(max=1), 3)
+    found = label(logits, embeddings(truth, LIGHT / 2), knowledge())
+    assert torch.equal(found.labels, truth)
+    assert (found.contested, found.foreign.any()) == (0, False)
 
 
-def test_a_narrow_stream_is_not_shared_out_among_absent_classes():
-    truth = torch.arange(90) % 2
-    features = clusters(truth)
-    logits = 5.0 * one_hot(truth, 7) + torch.randn(90, 7) / 2
-    found = pseudo_labels(logits, features, features, Recipe(), LdaucidPlus())
-    assert torch.equal(found.argmax(1), truth)
+def test_names_vote_only_as_far_as_they_find_the_labelled_classes():
+    assert knowledge(names=AXES[:3]).names_weight == 2
+    assert knowledge(names=AXES[[0, 2, 1]]).names_weight == pytest.approx(0, abs=1e-9)
+    assert knowledge(classes=4, names=AXES[[0, 1, 3, 2]]).names_weight < 0.05
 
 
-def recipe_for(truth, guessed):
-    features = clusters(truth)
-    halves = torch.arange(len(truth)) < len(truth) / 2
-    features[:, 7] += halves.float() - 0.5  # each class has two parts, with no neighbours in common
-    logits = 9.0 * one_hot(guessed)
-
-    def label(recipe):
-        return pseudo_labels(logits, features, features, recipe, LdaucidPlus())
-
-    recipe = choose_recipe(label)
-    return recipe, label(recipe).argmax(1)
+@pytest.mark.parametrize("sizes", [(180, 10, 10), (100, 100, 0), (200, 0, 0)])
+def test_a_skewed_stream_is_not_shared_out_though_its_lighting_varies(sizes):
+    truth = torch.arange(3).repeat_interleave(torch.tensor(sizes))
+    lit = (torch.arange(200) % 2)[:, None] * LIGHT / 2
+    found = label(
+        5.0 * one_hot(truth, 3) + torch.randn(200, 3), embeddings(truth, lit), knowledge()
+    )
+    assert torch.equal(found.labels, truth)
+    assert found.contested == 0 or sizes[1] == 0
 
 
-def test_an_even_stream_is_mended_by_its_own_means():
-    truth = torch.arange(180) % 6
-    guessed = torch.where((truth == 2) & (torch.arange(180) < 90), 0, truth)
-    recipe, labels = recipe_for(truth, guessed)
-    assert recipe == Recipe(broad=True, mixture=1)
-    assert torch.equal(labels, truth)
+def biased():
+    """A stream of both classes, which a shift makes both models call by one name."""
+    truth = torch.arange(200) % 2
+    seen = normalize(AXES[truth] / 2 + 2 * AXES[0] + 2 * COMMON + 0.08 * torch.randn(200, 32))
+    return truth, torch.tensor([8.0, 0]) + one_hot(truth), seen
 
 
-def test_means_that_would_change_many_labels_are_left_out():
-    def label(recipe):
-        labels = torch.arange(100) % 4
-        labels[:20] = labels[:20].roll(int(recipe.mixture))
-        return one_hot(labels).float()
-
-    assert choose_recipe(label) == Recipe(broad=True, mixture=0)
-
-
-def test_a_narrow_stream_gets_the_careful_recipe():
-    truth = 6 * (torch.arange(90) % 2)
-    assert recipe_for(truth, truth)[0] == Recipe()
+def test_a_bias_that_both_models_share_is_contested_until_two_answers_mend_it():
+    truth, logits, seen = biased()
+    alone = label(logits, seen, knowledge(2))
+    assert not alone.labels.any()
+    assert alone.contested == pytest.approx(0.5, abs=0.05)
+    helped = label(logits, seen, knowledge(2), answers={0: 0, 1: 1, 2: 0, 3: 1})
+    assert (helped.labels == truth).float().mean() > 0.95
+    assert helped.contested < 0.05
+    assert helped.confidence[:4].tolist() == [1] * 4
 
 
-@pytest.mark.parametrize("sizes", [(400,), (100,), (300, 90), (150, 150, 150)])
-def test_a_stream_is_split_by_its_conditions_and_never_by_its_classes(sizes):
-    torch.manual_seed(0)
-    truth = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    labels, axes = torch.arange(len(truth)) % 5, torch.eye(32)
-    by_teacher = 3 * axes[labels] + axes[5 + truth] + 0.15 * torch.randn(len(truth), 32)
-    found = find_conditions(by_teacher, labels, 5)
-    assert ((found[:, None] == found) == (truth[:, None] == truth)).all()
+def test_images_of_no_class_are_foreign_unless_a_person_has_labelled_their_like():
+    truth, strays = torch.arange(120) % 3, torch.arange(120) >= 90
+    seen = embeddings(truth, LIGHT / 2)
+    seen[strays] = normalize(COMMON + 2 * JUNK + 0.08 * torch.randn(30, 32))
+    logits = 4.0 * one_hot(truth)
+    found = label(logits, seen, knowledge())
+    assert torch.equal(found.foreign, strays)
+    assert not found.confidence[strays].any()
+    assert not label(logits, seen, knowledge(), answers={119: 2}).foreign.any()

@@ -13,10 +13,10 @@ from edgecdl.labelling import import_labels
 from edgecdl.store.versions import Foundation
 from edgecdl_runtime import Device
 from tests.stored.describe import describe
-from tests.support import configure, load, run_json
+from tests.support import configure, load, run_json, sets_of
 
 STORED = Path(__file__).with_name("stored")
-MOVED = r"/project/versions/\d+/domains/"
+MOVED = r"/project/(versions/\d+/domains/|settings/(ldaucid_plus/|gate/min_breadth))"
 SCHEMA = Foundation.model_fields["schema_number"].default
 
 
@@ -42,7 +42,8 @@ def leaves(value, path=""):
 def test_all_that_was_stored_is_still_there(schema, root):
     """A later release may add to it, and another processor may round otherwise.
 
-    The images that schema 1 kept inside its versions are followed in `test_migrations`.
+    The images that schema 1 kept inside its versions are followed in `test_migrations`. So are
+    the settings of the default method, which were never chosen here.
     """
     expected = leaves(json.loads((STORED / f"schema-{schema}.json").read_text()))
     expected = {path: value for path, value in expected.items() if not re.match(MOVED, path)}
@@ -51,10 +52,13 @@ def test_all_that_was_stored_is_still_there(schema, root):
 
 
 def test_the_project_trains_on_its_pack_its_open_labels_and_its_expert(root):
-    project = configure(Project(root / "project"), gate={"enabled": False})
+    project = configure(
+        Project(root / "project"), gate={"enabled": False}, teacher={"model": "none"}
+    )
     before = load(project, project.existing()).experts["brume épaisse"].images
     assert project.adapt(root / "camera.pack", "dusk").round.images == 4
-    assert import_labels(project, root / "to-label", epochs=1).round.images == 3
+    import_labels(project, root / "to-label", epochs=1)
+    assert len(sets_of(project).answers("dusk")) == 3
     version = project.learn(root / "images", "brume épaisse", method="duct")
     assert load(project, version.number).experts["brume épaisse"].images == before + 6
     run_json("report", "-o", root / "report.html", "--project", project.folder)

@@ -1,6 +1,7 @@
 """Give the default `adapt` hostile streams, and see what the gate leaves current."""
 
 import random
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,13 @@ def in_mix(entries: Sequence[Entry], weights: dict[str, float]) -> list[Entry]:
     return [e for name, weight in weights.items() for e in members[name][: round(scale * weight)]]
 
 
+def skewed_mixes(classes: int) -> dict[str, list[float]]:
+    mixes = {"90% one class": [0.9, *[0.1 / (classes - 1)] * (classes - 1)]}
+    if classes > 2:
+        mixes |= {"two classes": [1, 1], "long tail": [0.5**rank for rank in range(classes)]}
+    return mixes
+
+
 def streams(setting: Setting, foreign: Path, folder: Path, seed: int) -> Iterator[Stream]:
     suite, draw, noise = setting.suite, random.Random(seed), np.random.default_rng(seed)
     first, *later = suite.domains
@@ -58,12 +66,9 @@ def streams(setting: Setting, foreign: Path, folder: Path, seed: int) -> Iterato
         for _ in range(_FRAMES):
             yield (pixels + noise.normal(0, grain, shape)).clip(0, 255).astype(np.uint8)
 
-    rest = len(classes) - 1
-    for domain in suite.domains:
-        yield skewed("95% one class", domain, [0.95, *[0.05 / rest] * rest])
-        yield skewed("two classes", domain, [1, 1])
-        if domain != first:
-            yield skewed("long tail", domain, [0.5**rank for rank in range(len(classes))])
+    for domain in later:
+        for title, weights in skewed_mixes(len(classes)).items():
+            yield skewed(title, domain, weights)
     yield Stream(f"{first}, no drift", [e.path for e in suite.train(first)], suite.scored(first))
     own, scored = [entry.path for entry in suite.train(later[0])[:_FRAMES]], suite.scored(later[0])
     others = find_images(foreign)
@@ -98,12 +103,15 @@ def trial(runner: Runner, folder: Path, stream: Stream, seed: int) -> dict[str, 
 @setting_options
 @click.option("--foreign", type=PATH, required=True, help="Images of none of the classes.")
 @click.option("--seed", type=int, default=0, help="Seeds the rounds and picks the classes.")
-def main(foreign: Path, seed: int, device: str | None, **options: Any) -> None:
+@click.option("--only", default="", help="Run the streams whose names match this pattern.")
+def main(foreign: Path, seed: int, only: str, device: str | None, **options: Any) -> None:
     """Learn the first of DOMAINS, then adapt that model to hostile streams made from them all."""
     folder: Path = options["out"] / f"hostile-{seed}"
     runner, rows = Runner(open_setting(**options), options["out"], device), []
     saved = folder / "results.json"
     for stream in streams(runner.setting, foreign, folder / "streams", seed):
+        if not re.search(only, stream.name):
+            continue
         found = remembered(saved, stream.name, trial, runner, folder, stream, seed)
         verdict = "refused" if found["reasons"] else "accepted"
         changes = ["-" if found[key] is None else f"{found[key]:+}" for key in ("stream", "first")]

@@ -121,7 +121,7 @@ def cycle(project: Path, as_json: bool, **options: Any) -> None:
         raise click.ClickException(f"the new version was not published: {result.error}")
     if "failed" in outcomes:
         raise click.exceptions.Exit(1)
-    if "refused" in outcomes and "accepted" not in outcomes:
+    if outcomes & {"refused", "needs labels"} and "accepted" not in outcomes:
         raise click.exceptions.Exit(REFUSED)
 
 

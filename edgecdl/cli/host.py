@@ -19,6 +19,7 @@ from edgecdl.cli.common import (
     show,
     table,
 )
+from edgecdl.model.intervals import Estimate
 from edgecdl_runtime.formats.card import Precision, Target
 
 
@@ -36,8 +37,8 @@ def demo(out: Path | None, device: str | None, seed: int, as_json: bool) -> None
 
     logging.getLogger("edgecdl_runtime").setLevel(logging.WARNING)  # each load names its backend
     result = run_demo(out, device, seed)
-    header = ["Accuracy on held-out images", *result.stages[0].accuracy]
-    rows = [[stage.title, *map(percent, stage.accuracy.values())] for stage in result.stages]
+    header = ["After", "domain", "accuracy on held-out images"]
+    rows = [[stage.title, *pair] for stage in result.stages for pair in stage.estimates.items()]
     text = f"{table([header, *rows])}\n\nOpen {result.report}; the rest is beside it."
     show(as_json, asdict(result), text)
 
@@ -48,6 +49,7 @@ def demo(out: Path | None, device: str | None, seed: int, as_json: bool) -> None
 @click.option("--image-size", type=int, help="The side of the model's input. Default: 224.")
 @click.option("--weights", type=PATH, help="The backbone's weights, in place of a download.")
 @click.option("--exchange", help="A folder or URL. Default: a folder in the project.")
+@click.option("--teacher", help="A name, a .safetensors file, or none. Default: SigLIP B/16.")
 @json_option
 def init(folder: Path, as_json: bool, **options: Any) -> None:
     """Make a new project in FOLDER.
@@ -88,7 +90,12 @@ def export(output: Path, project: Path, as_json: bool, **options: Any) -> None:
     release = f" as release {result.release}" if result.release else ""
     layers = " ({} of {} layers)".format(*result.int8_layers) if result.int8_layers else ""
     rows = [
-        [name, part.images, *map(percent, (part.agreement, part.torch_accuracy, part.accuracy))]
+        [
+            name,
+            part.images,
+            percent(part.agreement),
+            *_accuracies(part.labelled, part.torch_accuracy, part.accuracy),
+        ]
         for name, part in parity.domains.items()
     ]
     show(
@@ -99,6 +106,10 @@ def export(output: Path, project: Path, as_json: bool, **options: Any) -> None:
         f"model's on average, and {parity.embedding_error:.2g} at most.\n"
         + table([["domain", "images", "agreement", "torch's accuracy", "export's"], *rows]),
     )
+
+
+def _accuracies(count: int, *shares: float | None) -> list[object]:
+    return ["unverified" if share is None else Estimate.of(share, count) for share in shares]
 
 
 @click.command()

@@ -32,6 +32,9 @@ def label() -> None:
     "-n", "--count", type=click.IntRange(0, 5000), default=50, help="Useful images. Default: 50."
 )
 @click.option("--random", type=click.IntRange(0, 5000), help="Random ones. Default: half as many.")
+@click.option(
+    "--changed", type=click.IntRange(0, 5000), default=0, help="More, to check the last round by."
+)
 @device_option
 @seed_option
 @project_option
@@ -48,12 +51,13 @@ def export(
     from edgecdl.labelling import export_labels
 
     result = export_labels(open_project(project), output, data, **options)
+    changed = f", {result.changed} changed" if result.changed else ""
     show(
         as_json,
         asdict(result),
-        f"Wrote {result.useful} useful and {result.random} random images of {result.domain} to "
-        f"{output}.\nTheir folders are the model's predictions: correct them, as README.txt there "
-        "says, and then run `edgecdl label import`.",
+        f"Wrote {result.useful} useful{changed} and {result.random} random images of "
+        f"{result.domain} to {output}.\nTheir folders are the model's predictions: correct them, "
+        "as README.txt there says, and then run `edgecdl label import`.",
     )
 
 
@@ -67,4 +71,4 @@ def import_(answers: Path, project: Path, as_json: bool, **options: Any) -> None
     """
     from edgecdl.labelling import import_labels
 
-    run_round(lambda: import_labels(open_project(project), answers, **options), as_json)
+    run_round(lambda: import_labels(open_project(project), answers, **options), as_json, project)

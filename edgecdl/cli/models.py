@@ -22,6 +22,7 @@ from edgecdl.cli.common import (
 )
 from edgecdl.cli.predictions import Result, print_predictions
 from edgecdl.model.evaluation import evaluate_export
+from edgecdl.model.intervals import Estimate
 from edgecdl_runtime import Classifier, ImageError
 from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.bench import bench as measure
@@ -137,13 +138,17 @@ def evaluate(
         result = evaluate_export(model, data, backend)
     else:
         result = open_project(project).evaluate(data, version=version, device=device)
+    totals = dict(zip(result.classes, map(sum, result.confusion), strict=True))
+    rows = [
+        ["", name, Estimate.of(share, totals[name])] for name, share in result.per_class.items()
+    ]
     skipped = f" UNREADABLE images skipped: {result.unreadable}." if result.unreadable else ""
     show(
         as_json,
         asdict(result),
-        f"Accuracy {percent(result.accuracy)} on {result.count} images; balanced "
-        f"{percent(result.balanced_accuracy)}.{skipped}\n"
-        + table([["", name, percent(share)] for name, share in result.per_class.items()]),
+        f"Accuracy {result.estimate}.{skipped}\n"
+        f"Balanced {percent(result.balanced_accuracy)}, the mean of:\n{table(rows)}\n"
+        f"Confidence is off by {100 * result.calibration_error:.1f} points on average.",
     )
 
 

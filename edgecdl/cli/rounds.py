@@ -11,13 +11,13 @@ from edgecdl.cli.common import (
     REFUSED,
     json_option,
     open_project,
-    percent,
     project_option,
     records,
     show,
     trains,
 )
-from edgecdl.rounds.history import Refusal, RefusedError, Round, Version
+from edgecdl.model.intervals import describe_gain
+from edgecdl.rounds.history import Refusal, RefusedError, Round, Version, ask_command
 
 _LABELS_STAY = "People's labels stay in the library, for later rounds, until you `forget` them."
 _domain_option = click.option(
@@ -34,7 +34,7 @@ def learn(data: Path, project: Path, as_json: bool, **options: Any) -> None:
 
     Example: edgecdl learn photos/day --domain day
     """
-    run_round(lambda: open_project(project).learn(data, **options), as_json)
+    run_round(lambda: open_project(project).learn(data, **options), as_json, project)
 
 
 @click.command()
@@ -46,7 +46,7 @@ def adapt(data: tuple[Path, ...], project: Path, as_json: bool, **options: Any) 
 
     Example: edgecdl adapt card/DCIM gate-1.pack --domain night
     """
-    run_round(lambda: open_project(project).adapt(data, **options), as_json)
+    run_round(lambda: open_project(project).adapt(data, **options), as_json, project)
 
 
 @click.command()
@@ -62,7 +62,7 @@ def log(project: Path, as_json: bool) -> None:
     for entry in versions.history():
         is_current = isinstance(entry, Version) and entry.number == current
         pruned = isinstance(entry, Version) and versions.is_pruned(entry.number)
-        listed.append(_describe(entry) | {"current": is_current, "pruned": pruned})
+        listed.append(_describe(entry, project) | {"current": is_current, "pruned": pruned})
         rows.append({"": "*" * is_current, **_cells(entry, " (pruned)" * pruned)})
     show(as_json, listed, records(rows) or "No versions yet; `edgecdl learn` makes the first.")
 
@@ -80,23 +80,50 @@ def revert(version: int, project: Path, as_json: bool) -> None:
     show(as_json, _describe(record), f"Version {version} is current. {_LABELS_STAY}")
 
 
-def run_round(run: Callable[[], Version], as_json: bool) -> None:
+def run_round(run: Callable[[], Version], as_json: bool, project: Path = Path()) -> None:
     try:
         version = run()
     except RefusedError as error:
-        refusal = error.refusal
-        verdict = f"The gate refused the candidate, so version {refusal.parent} stays current."
-        lines = [verdict, *(f"- {reason}" for reason in refusal.reasons), *_skipped(refusal.round)]
-        if refusal.round.kind == "learn":
-            lines.append(
-                "Its new labels are kept, and join the next labelled round on "
-                f"{refusal.round.domain}; if they are wrong, correct them or `edgecdl forget` "
-                "their images. Labels that were in use stay as they were."
-            )
-        show(as_json, _describe(refusal), "\n".join(lines))
+        show(
+            as_json, _describe(error.refusal, project), "\n".join(_refused(error.refusal, project))
+        )
         raise click.exceptions.Exit(REFUSED) from None
-    lines = [f"Version {version.number} is current{_work(version.round)}", *_notes(version.round)]
-    show(as_json, _describe(version), "\n".join([*lines, _guard(version)]))
+    made = version.round
+    lines = [f"Version {version.number} is current{_work(made)}", *_notes(made)]
+    lines += [*_effect(made, project), _guard(version)]
+    show(as_json, _describe(version), "\n".join(lines))
+
+
+def _refused(refusal: Refusal, project: Path) -> Iterator[str]:
+    made = refusal.round
+    verdict = (
+        f"{made.domain} needs labels" if made.needs_labels else "The gate refused the candidate"
+    )
+    yield f"{verdict}, so version {refusal.parent} stays current."
+    yield from (f"- {reason}" for reason in refusal.reasons)
+    yield from _remarks(made)
+    if made.needs_labels:
+        yield f"Its images are kept. Answer a few questions: {ask_command(made.domain, project)}"
+    if made.kind == "learn":
+        yield (
+            f"Its new labels are kept, and join the next labelled round on {made.domain}; if they "
+            "are wrong, correct them or `edgecdl forget` their images."
+        )
+
+
+def _effect(made: Round, project: Path) -> Iterator[str]:
+    if not (effect := made.effect):
+        return
+    if effect.foreign:
+        yield f"It set aside {effect.foreign} images that look like none of the classes."
+    changed = f"It changed {effect.changed:.1%} of the predictions on {effect.images} images."
+    if not effect.changed:
+        yield changed
+    elif effect.gain.count:
+        yield f"{changed} Gain: {describe_gain(effect.gain)}."
+    else:
+        command = ask_command(made.domain, project, to_check=True)
+        yield f"{changed} Whether that helped is unverified; to find out: {command}"
 
 
 def _work(made: Round) -> str:
@@ -115,7 +142,7 @@ def _notes(made: Round) -> Iterator[str]:
         yield f"New classes: {', '.join(made.new_classes)}"
     if made.edit:
         yield f"In every domain, {_edits(made)}; `edgecdl revert` undoes that."
-    yield from _skipped(made)
+    yield from _remarks(made)
 
 
 def _edits(made: Round) -> str:
@@ -124,14 +151,19 @@ def _edits(made: Round) -> str:
     )
 
 
-def _skipped(made: Round) -> Iterator[str]:
+def _remarks(made: Round) -> Iterator[str]:
+    if made.check:
+        versions = f"Version {made.check.version} against version {made.check.earlier}"
+        yield f"{versions}, on {made.domain}: {describe_gain(made.check.gain)}."
+    if made.teacher:
+        yield f"Teacher: {made.teacher}"
     if made.unreadable:
         yield f"UNREADABLE images skipped: {made.unreadable}"
     if made.dropped_labels:
         yield f"LABELLED images over the library's caps, and not kept: {made.dropped_labels}"
 
 
-def _describe(entry: Version | Refusal) -> dict[str, object]:
+def _describe(entry: Version | Refusal, project: Path = Path()) -> dict[str, object]:
     accepted = (
         {"version": entry.number, "classes": entry.contents.classes}
         if isinstance(entry, Version)
@@ -141,10 +173,18 @@ def _describe(entry: Version | Refusal) -> dict[str, object]:
         "version": None,
         "parent": entry.parent,
         "reasons": entry.reasons if isinstance(entry, Refusal) else [],
+        "outcome": _verdict(entry),
+        "next": ask_command(entry.round.domain, project) if entry.round.needs_labels else None,
         "guard_accuracy": entry.guard_accuracy,
         **accepted,
         **entry.round.model_dump(),
     }
+
+
+def _verdict(entry: Version | Refusal) -> str:
+    if isinstance(entry, Version):
+        return "accepted"
+    return "needs labels" if entry.round.needs_labels else "refused"
 
 
 def _cells(entry: Version | Refusal, note: str) -> dict[str, object]:
@@ -166,8 +206,8 @@ def _outcome(entry: Version | Refusal) -> str:
 
 
 def _guard(version: Version) -> str:
-    shares = (f"{name} {percent(share)}" for name, share in version.guard_accuracy.items())
-    return f"Guard accuracy: {', '.join(shares) or 'unverified'}"
+    shares = (f"{name} {version.describe_guard(name)}" for name in version.guard_accuracy)
+    return f"Guard accuracy: {'; '.join(shares) or 'unverified'}"
 
 
 COMMANDS = [learn, adapt, log, revert]

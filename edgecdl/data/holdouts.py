@@ -14,6 +14,7 @@ from edgecdl.data.arrivals import NO_GROUP
 from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.sets import Images, Labelled, rank_within_class
 
+_OF_A_FOUND_GROUP = 6
 _TRIES_PER_IMAGE = 5  # candidates tried for each wanted guard image, before a class goes short
 
 
@@ -26,12 +27,13 @@ class Split:
 
 
 def split_guard(
-    data: Labelled, groups: Tensor, trained: Tensor, held: Tensor, config: Memory
+    data: Labelled, groups: Tensor, trained: Tensor, held: Tensor, config: Memory, found: Tensor
 ) -> Split:
     """Choose guard images from `data`, going through it in order.
 
     `groups` (N,) numbers each image's group, `trained` (N,) marks those that an earlier round
-    learnt from, and `held` (C,) counts the guard images that the domain has already.
+    learnt from, and `held` (C,) counts the guard images that the domain has already. Those whose
+    group was `found` (N,), not given, are so alike that only a few of each are worth having.
     """
     counts = data.labels.bincount(minlength=len(held))
     room = (config.guard_per_class - held).clamp(min=0)
@@ -50,6 +52,8 @@ def split_guard(
         chosen = members.clone()
         labels = data.labels[members]
         chosen[members] = rank_within_class(labels, torch.zeros(len(labels))) < room[labels]
+        if found[index]:
+            chosen &= chosen.cumsum(0) <= _OF_A_FOUND_GROUP
         related = members | lookalikes.of(data[chosen])
         lost = data.labels[out | related].bincount(minlength=len(held))
         if trained[related].any() or (2 * lost > counts).any():

@@ -67,6 +67,7 @@ class Stored(Protocol):
 
     def files(self, keys: Sequence[int]) -> list[bytes]: ...
     def thumbnails(self, keys: Sequence[int]) -> list[bytes]: ...
+    def embeddings(self, keys: Sequence[int], teacher: str) -> dict[int, bytes]: ...
 
 
 class Pictures:
@@ -75,6 +76,7 @@ class Pictures:
     def __init__(self, size: int, scratch: Path | None, library: Stored) -> None:
         self.size, self._library = size, library
         self._pixels, self._thumbnails, self._files = (DiskCache(scratch) for _ in range(3))
+        self.new_embeddings: dict[int, tuple[str, bytes]] = {}  # each with its teacher's identity
 
     def add(self, forms: Forms) -> None:
         if forms.key not in self._thumbnails:
@@ -89,6 +91,11 @@ class Pictures:
 
     def file(self, key: int) -> bytes:
         return self._files[key] if key in self._files else self._library.files([key])[0]
+
+    def embeddings(self, keys: Sequence[int], teacher: str) -> dict[int, bytes]:
+        """Return those that this teacher has made already."""
+        new = {key: data for key, (by, data) in self.new_embeddings.items() if by == teacher}
+        return self._library.embeddings(keys, teacher) | new
 
     def pixels(self, keys: Sequence[int]) -> Pixels:
         missing = list({key for key in keys if key not in self._pixels})

@@ -13,6 +13,7 @@ from edgecdl.data.pictures import Pictures, fingerprint
 from edgecdl_runtime.frames.images import Pixels
 from edgecdl_runtime.frames.thumbnails import CELLS, thumbnail
 
+_CERTAIN = torch.ones(())
 _CHUNK = 4096  # thumbnails in memory at a time
 
 
@@ -80,17 +81,20 @@ class Images:
 class Labelled:
     images: Images
     labels: Tensor  # (N,) indices into the model's classes
+    confidence: Tensor = _CERTAIN  # (N,) that each label is right, or one for all
 
     @classmethod
     def join(cls, sets: Sequence["Labelled"]) -> "Labelled":
         images = Images.join([part.images for part in sets])
-        return cls(images, torch.cat([part.labels for part in sets]))
+        confidence = torch.cat([part.confidence.expand(len(part)) for part in sets])
+        return cls(images, torch.cat([part.labels for part in sets]), confidence)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, selection: Tensor | slice) -> "Labelled":
-        return Labelled(self.images[selection], self.labels[selection])
+        confidence = self.confidence.expand(len(self))[selection]
+        return Labelled(self.images[selection], self.labels[selection], confidence)
 
 
 def rank_within_class(labels: Tensor, scores: Tensor) -> Tensor:

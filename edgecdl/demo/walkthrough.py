@@ -2,15 +2,16 @@
 
 import logging
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from edgecdl.config import NO_TEACHER
 from edgecdl.demo.digits import MNIST, NIGHT, UCI, write_digits
 from edgecdl.fleet import collect, publish, run_cycle
-from edgecdl.model.evaluation import evaluate_export
+from edgecdl.model.evaluation import Evaluation, evaluate_export
 from edgecdl.model.inference import choose_device
 from edgecdl.project import Project
 from edgecdl.report import write_report
@@ -31,6 +32,12 @@ _DOMAINS = (MNIST, UCI, NIGHT)
 class Stage:
     title: str
     accuracy: dict[str, float]  # by domain, on its test images
+    estimates: dict[str, str]  # the same in words, with counts and intervals
+
+    @classmethod
+    def of(cls, title: str, scores: Mapping[str, Evaluation]) -> "Stage":
+        accuracy = {name: found.accuracy for name, found in scores.items()}
+        return cls(title, accuracy, {name: str(found.estimate) for name, found in scores.items()})
 
 
 @dataclass(frozen=True)
@@ -47,12 +54,12 @@ def run_demo(out: Path | None, device: str | None, seed: int) -> Demo:
     folder = out or Path(tempfile.mkdtemp(prefix="edgecdl-demo-", dir="."))
     data = folder / "data"
     _log.info("Making a project with %s at %d px", _BACKBONE, _IMAGE_SIZE)
-    project = Project.init(folder / "digits", _BACKBONE, _IMAGE_SIZE)
+    project = Project.init(folder / "digits", _BACKBONE, _IMAGE_SIZE, teacher=NO_TEACHER)
     write_digits(data)
 
     def measure(title: str) -> Stage:
         scores = {name: project.evaluate(data / name / "test", device=device) for name in _DOMAINS}
-        return Stage(title, {name: result.accuracy for name, result in scores.items()})
+        return Stage.of(title, scores)
 
     stages = []
     for domain in (MNIST, UCI):
@@ -79,8 +86,10 @@ def run_demo(out: Path | None, device: str | None, seed: int) -> Demo:
     collect(project)
     write_report(project, folder / "report.html", device=device)
     bundle = project.releases.bundle(cameras[0].status().release or 0)
-    deployed = {name: evaluate_export(bundle, data / name / "test").accuracy for name in _DOMAINS}
-    return Demo(folder, [*stages, Stage("the cameras' bundle", deployed)], folder / "report.html")
+    deployed = {name: evaluate_export(bundle, data / name / "test") for name in _DOMAINS}
+    return Demo(
+        folder, [*stages, Stage.of("the cameras' bundle", deployed)], folder / "report.html"
+    )
 
 
 def _enrol(project: Project, folder: Path, name: str) -> Device:

@@ -5,7 +5,6 @@ is killed anywhere is finished by the next.
 """
 
 import secrets
-import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,19 +17,20 @@ from edgecdl.fleet.publishing import Published, mirror, publish
 from edgecdl.fleet.streams import highest_drift, waiting_stream
 from edgecdl.fleet.trials import obstacles, open_trial, promote
 from edgecdl.project import Project
-from edgecdl.rounds.history import Refusal, RefusedError
+from edgecdl.rounds.history import Refusal, RefusedError, ask_command
 from edgecdl.rounds.request import Request
 from edgecdl.store import states
 from edgecdl.store.training import run_round
 from edgecdl_runtime.errors import EdgecdlError, InputError, NumericalError
 
+Outcome = Literal["too few images", "no drift", "accepted", "refused", "needs labels", "failed"]
 _Waiting = Mapping[str, Mapping[str | None, int]]  # samples by device and batch
 
 
 @dataclass(frozen=True)
 class Decision:
     domain: str
-    outcome: Literal["too few images", "no drift", "accepted", "refused", "failed"]
+    outcome: Outcome
     images: int
     drift: float | None = None
     version: int | None = None
@@ -93,16 +93,29 @@ def _decide(project: Project, request: Request, waiting: _Waiting) -> Decision:
     state = states.load(project.versions, project.existing())
     state.model.to(request.device)
     drift = round(highest_drift(project, state, stream, refused), 3)
-    if drift <= 1:
+    if drift <= 1 and not _has_grown(project, domain, min(new, count)):
         return Decision(domain, "no drift", count, drift)
     project.inbox.tag(waiting, str(request.batch))
     try:
         version = run_round(project, request, stream)
         return Decision(domain, "accepted", count, drift, version.number)
     except RefusedError as error:
-        return Decision(domain, "refused", count, drift, reasons=error.refusal.reasons)
+        outcome: Outcome = "needs labels" if error.refusal.round.needs_labels else "refused"
+        return Decision(domain, outcome, count, drift, reasons=error.refusal.reasons)
     except (InputError, NumericalError) as error:  # the other domains still get their rounds
         return Decision(domain, "failed", count, drift, reasons=[str(error)])
+
+
+def _has_grown(project: Project, domain: str, new: int) -> bool:
+    """A domain that was adapted to shows no drift, but more of its images still teach more.
+
+    They are worth a round once they are half as many as it has had, or as a round can take.
+    """
+    naming = project.naming()
+    own = (count for count in project.library.counts() if count.domain == domain)
+    guessed = (count for count in own if not naming.read(count.labels).by_person)
+    learnt = sum(count.images for count in guessed if naming.read(count.labels).name)
+    return 0 < min(learnt, project.config.cycle.max_images) <= 2 * new
 
 
 def _settle(project: Project) -> None:
@@ -132,9 +145,11 @@ def _first_devices(project: Project) -> set[str]:
 def _labelling_advice(project: Project, domain: str) -> str | None:
     own = [entry for entry in project.versions.history() if entry.round.domain == domain]
     refusals = list(takewhile(lambda entry: isinstance(entry, Refusal), reversed(own)))
+    command = ask_command(domain, project.folder)
+    if refusals and refusals[0].round.needs_labels:
+        return f"{domain} needs labels. Answer a few questions: {command}"
     if len(refusals) < project.config.cycle.refusals:
         return None
-    command = shlex.join(["edgecdl", "label", "export", "--domain", domain, "-o", "to-label"])
     return (
         f"{domain} has been refused {len(refusals)} times in a row. Label a few images: {command}"
     )

@@ -8,7 +8,7 @@ from edgecdl.data.sets import Images
 from edgecdl.fleet.pooling import usable
 from edgecdl.model.inference import embed_all, logits_from
 from edgecdl.project import Project
-from edgecdl.rounds.mix import device_mix
+from edgecdl.rounds.field import device_mix
 from edgecdl.rounds.state import State
 from edgecdl.store.inputs import read_samples
 from edgecdl_runtime.frames.thumbnails import Gallery

@@ -1,11 +1,13 @@
 """`label import`: a labelled round on the answers to a label export."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from edgecdl.data.arrivals import Arrivals, Origin
 from edgecdl.data.listing import Classes
+from edgecdl.labelling.comparison import check
 from edgecdl.labelling.handoff import read_answers
 from edgecdl.project import Project
 from edgecdl.rounds.history import Version
@@ -19,9 +21,9 @@ _log = logging.getLogger(__name__)
 
 
 def import_labels(project: Project, answers: PathLike, **options: Any) -> Version:
-    """The random share joins the guard set, and the rest train. `options` are those of `learn`.
+    """The random share joins the guard set. The rest are spread over their domain, and train.
 
-    The library keeps every answer, even if the gate refuses the round.
+    The library keeps every answer, even if the gate refuses the round. `options` are `learn`'s.
     """
     with project.writing():
         project.existing()
@@ -46,4 +48,6 @@ def import_labels(project: Project, answers: PathLike, **options: Any) -> Versio
             if not origins:
                 raise InputError(f"all {problem}; give their folders to `edgecdl learn`")
             _log.warning("%s, and are left out", problem)
+        labels = {key: origin.label for key, origin in origins.items()}
+        request = replace(request, answers=True, check=check(questions, labels, catalogue.naming))
         return run_round(project, request, Arrivals(project.pictures(), origins))

@@ -16,15 +16,18 @@ from edgecdl.data.sets import Images
 from edgecdl.fleet.pooling import shares
 from edgecdl.fleet.streams import waiting_stream
 from edgecdl.labelling.choice import most_useful
+from edgecdl.labelling.comparison import Changes, version_before
 from edgecdl.labelling.handoff import Task, write_tasks
-from edgecdl.model.inference import choose_device, embed_all, logits_from, logits_of
+from edgecdl.methods.pseudo_labels import pseudo_labels
+from edgecdl.model.inference import choose_device, embed_all, logits_of
 from edgecdl.model.student import Model
 from edgecdl.project import Project
 from edgecdl.rounds.naming import domain_name
 from edgecdl.rounds.sets import Sets
+from edgecdl.rounds.teaching import Teaching
 from edgecdl.store.inputs import read_unlabelled
-from edgecdl.store.library import Questions
-from edgecdl.store.training import open_version, trim
+from edgecdl.store.library import Comparison, Questions
+from edgecdl.store.training import open_teacher, open_version, trim
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.system.files import PathLike, check_output, is_vacant
 
@@ -38,6 +41,7 @@ class Exported:
     domain: str
     useful: int
     random: int
+    changed: int
 
 
 def export_labels(
@@ -48,10 +52,14 @@ def export_labels(
     domain: str | None = None,
     count: int = 50,
     random: int | None = None,
+    changed: int = 0,
     device: str | None = None,
     seed: int = 0,
 ) -> Exported:
-    """Write `count` useful images, and `random` others that no round has trained on."""
+    """Write `count` useful images, and `random` others that no round has trained on.
+
+    `changed` more are drawn from those whose prediction the domain's last round changed.
+    """
     folder, target = Path(output).resolve(), choose_device(device)
     if not is_vacant(folder):
         raise InputError(f"{output} is not an empty folder, and may hold labels; name a new one")
@@ -68,12 +76,15 @@ def export_labels(
         images = _unanswered(sets, images, seed)
         drawn = _draw(sets, images, count, count // 2 if random is None else random)
         catalogue.update(drawn.keys.tolist(), asked="random", export=catalogue.exports)
-        useful = _useful(model, images[~sets.reserved(images)], count, seed)
-        catalogue.update(useful.keys.tolist(), asked="useful", export=catalogue.exports)
-        keys = sorted(Images.join([drawn, useful]).keys.tolist())  # so the two kinds are mixed
+        free = images[~sets.reserved(images)]
+        checks, comparison = _compare(project, name, model, images, drawn, free, changed)
+        useful = _useful(project, model, sets, name, free[~free.among(checks)], count, seed)
+        trained = Images.join([checks, useful]).keys.tolist()
+        catalogue.update(trained, asked="useful", export=catalogue.exports)
+        keys = sorted([*drawn.keys.tolist(), *trained])  # so that the kinds are mixed
         if not keys:
             raise InputError(f"there is no image of {name} to label; name some, or run a cycle")
-        questions = Questions(secrets.token_hex(4), name, version, keys)
+        questions = Questions(secrets.token_hex(4), name, version, keys, comparison)
         tasks = _tasks(model, sets, keys)
         with tempfile.TemporaryDirectory(prefix=".label-", dir=folder.parent) as scratch:
             (staged := Path(scratch, "tasks")).mkdir()
@@ -81,7 +92,7 @@ def export_labels(
             trim(catalogue, project.config.memory)
             project.library.save(catalogue, sets.pictures, questions)
             staged.rename(folder)
-    return Exported(Path(output), name, len(useful), len(drawn))
+    return Exported(Path(output), name, len(useful), len(drawn), len(checks))
 
 
 def _only_domain(project: Project) -> str:
@@ -138,9 +149,42 @@ def _draw(sets: Sets, images: Images, useful: int, wanted: int) -> Images:
     return drawn
 
 
-def _useful(model: Model, images: Images, count: int, seed: int) -> Images:
+def _compare(
+    project: Project,
+    domain: str,
+    model: Model,
+    images: Images,
+    drawn: Images,
+    free: Images,
+    wanted: int,
+) -> tuple[Images, Comparison | None]:
+    """Take the first `free` images that the last round changed. The `drawn` ones count too."""
+    earlier = version_before(project, domain)
+    if earlier is None and wanted:
+        raise InputError(
+            f"--changed needs a round on {domain} whose parent version still has its weights"
+        )
+    if earlier is None or not (wanted or len(drawn)):
+        return images[:0], None
+    changes = Changes(project, earlier, model, images)
+    checks = free[changes.among(free)][:wanted]
+    if wanted and not len(checks):
+        _log.warning("the last round changed none of these images' predictions")
+    return checks, changes.record(Images.join([drawn, checks]))
+
+
+def _useful(
+    project: Project, model: Model, sets: Sets, domain: str, images: Images, count: int, seed: int
+) -> Images:
+    """Foreign images are wholly in doubt: a person may know better than the teacher."""
+    if not 0 < count < len(images):
+        return images[:count]
+    config, own = project.config, slice(len(images))
+    teaching = Teaching(open_teacher(project, config).to(model.device), sets, config)
     embeddings = embed_all(model, images).cpu()
-    return images[most_useful(embeddings, logits_from(model, embeddings), count, seed)]
+    stream = teaching.stream(model, domain, images, embeddings, torch.ones(len(images)))
+    guessed = pseudo_labels(stream, teaching.knowledge(domain), config.ldaucid_plus)
+    return images[most_useful(stream.features()[own], guessed.confidence[own], count, seed)]
 
 
 def _tasks(model: Model, sets: Sets, keys: Sequence[int]) -> list[Task]:

@@ -9,46 +9,49 @@ from torch.nn.functional import affine_grid, grid_sample
 from edgecdl.config import Training
 from edgecdl.methods import ranks
 
-_STRONG_AREA = (0.5, 1.1)
-_STRONG_TILT = math.radians(15)
-
 
 def uniform(count: int, low: float, high: float) -> Tensor:
     return low + (high - low) * torch.rand(count)
 
 
 def crop(images: Tensor, config: Training) -> Tensor:
-    """Return a random resized crop of each image, mirrored at random if the config allows."""
+    """Return a random resized crop of each image, as the papers use."""
     count = len(images)
-    sides = _sides(count, config.min_crop, 1).clamp(max=1)
-    return _warp(images, sides, torch.zeros(count), 1 - sides, config.flip)
-
-
-def distort(images: Tensor, config: Training) -> Tensor:
-    """As `crop`, but also tilted, and sometimes reaching past the frame."""
-    count = len(images)
-    sides = _sides(count, *_STRONG_AREA)
-    tilts = uniform(count, -_STRONG_TILT, _STRONG_TILT)
-    return _warp(images, sides, tilts, (1 - sides).abs().clamp(min=0.08), config.flip)
-
-
-def _sides(count: int, least: float, most: float) -> Tensor:
-    """Draw windows' widths and heights (N, 2), with areas between `least` and `most`."""
-    area = uniform(count, least, most)
+    area = uniform(count, config.min_crop, 1)
     aspect = uniform(count, math.log(3 / 4), math.log(4 / 3)).exp()
-    return torch.stack([area * aspect, area / aspect], 1).sqrt()
+    sides = torch.stack([area * aspect, area / aspect], 1).sqrt().clamp(max=1)
+    centres = (1 - sides) * (2 * torch.rand(count, 2) - 1)
+    sides, centres = (part.to(images.device)[:, None, None] for part in (sides, centres))
+    return _resample(images, _points(images) * sides + centres, config.flip)
 
 
-def _warp(images: Tensor, sides: Tensor, tilts: Tensor, reach: Tensor, flip: bool) -> Tensor:
-    """Resample windows with `sides` (N, 2), whose centres lie within `reach` (N, 2)."""
-    centres = reach * (2 * torch.rand(len(images), 2) - 1)
+def bend(images: Tensor, config: Training) -> Tensor:
+    """Zoom, shift and shear the middle of each image. Its edges stay, so nothing leaves the view.
+
+    A point (x, y), from −1 to 1, is read from x + (1 − x²)(a x + b + c y), and likewise for y.
+    """
+
+    def draw(low: float, high: float) -> Tensor:
+        return uniform(2 * len(images), low, high).view(-1, 1, 1, 2).to(images.device)
+
+    points = _points(images) * draw(1, 1.1)
+    moves = draw(-0.45, 0.05) * points + draw(-0.25, 0.25) + draw(-0.25, 0.25) * points.flip(-1)
+    return _resample(images, points + (1 - points.square()).clamp(min=0) * moves, config.flip)
+
+
+def _points(images: Tensor) -> Tensor:
+    """Return each pixel's own place (1, S, S, 2)."""
+    identity = torch.eye(2, 3, device=images.device)[None]
+    return affine_grid(identity, [1, 1, *images.shape[1:3]], align_corners=False)
+
+
+def _resample(images: Tensor, points: Tensor, flip: bool) -> Tensor:
     if flip:
-        sides[:, 0] *= torch.where(torch.rand(len(images)) < 0.5, -1, 1)
-    turns = torch.stack([tilts.cos(), -tilts.sin(), tilts.sin(), tilts.cos()], 1).view(-1, 2, 2)
-    matrices = torch.cat([turns * sides[:, None], centres[..., None]], 2)
+        signs = torch.where(torch.rand(len(images)) < 0.5, -1, 1).to(points)
+        points[..., 0] *= signs[:, None, None]
     planes = images.permute(0, 3, 1, 2).float()
-    grid = affine_grid(matrices.to(planes.device), list(planes.shape), align_corners=False)
-    return grid_sample(planes, grid, padding_mode="border", align_corners=False).permute(0, 2, 3, 1)
+    sampled = grid_sample(planes, points, padding_mode="border", align_corners=False)
+    return sampled.permute(0, 2, 3, 1)
 
 
 class PatchDropout(nn.Module):

@@ -7,13 +7,18 @@ to merge with, and keeps its expert whole.
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from edgecdl.data.sets import Labelled
 from edgecdl.methods import duct
 from edgecdl.methods.jobs import LearnJob
 from edgecdl.methods.retraining import retrain_head
-from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
+from edgecdl.methods.training import (
+    ClassLoss,
+    Trainer,
+    own_batches,
+    steps_for,
+    weighted_batches,
+)
 from edgecdl.model.head import SHARED_BLOCK
 
 
@@ -26,8 +31,7 @@ def learn(job: LearnJob) -> None:
     fine_tune(job)
     for parameter, start in zip(model.backbone.parameters(), before, strict=True):
         parameter.data.lerp_(start, 1 - config.merge)
-    embeddings = Trainer(model, job.config.training).embed_all(job.data.images)
-    retrain_head(job, embeddings, job.data.labels)
+    retrain_head(job)
 
 
 def fine_tune(job: LearnJob) -> None:
@@ -36,17 +40,18 @@ def fine_tune(job: LearnJob) -> None:
     trainer = Trainer(model, job.config.training)
     _add_missing_rows(trainer, job)
     replayed = config.batch_size // 2 if len(job.replay) else 0
-    order = batches(len(job.data), config.batch_size - replayed)
-    replay_order = replay_batches(job.replay_weights, replayed)
+    order = own_batches(job, config.batch_size - replayed)
+    replay_order = weighted_batches(job.replay_weights, replayed)
+    cross_entropy = ClassLoss(model.head, job.data.labels, job.replay.labels)
     strength = job.config.duct_plus.later_styles if replayed else 1
 
     def loss_at(_: int) -> Tensor:
         batch = Labelled.join([job.data[next(order)], job.replay[next(replay_order)]])
-        logits = model.head(trainer.embed_sparsely(trainer.strong_view(batch.images, strength)))
-        return cross_entropy(logits, batch.labels.to(model.device), label_smoothing=SMOOTHING)
+        embeddings = trainer.embed_sparsely(trainer.strong_view(batch.images, strength))
+        return cross_entropy(embeddings, batch.labels, batch.confidence)
 
     groups = [trainer.backbone_group(config.rate), ([model.head.rows], config.head_rate)]
-    steps = config.epochs * steps_per_epoch(len(job.data), config.batch_size)
+    steps = steps_for(config, len(job.data), config.batch_size)
     trainer.minimise("fine-tuning", loss_at, groups, steps)
 
 

@@ -1,6 +1,7 @@
 """What a method is given. It updates the model in place, and never sees the guard set."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -8,8 +9,6 @@ from edgecdl.config import Config
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.model.backbone import Weights
 from edgecdl.model.student import Model
-from edgecdl.model.teacher import Teacher
-from edgecdl_runtime.statistics.drift import ResidualCovariance
 from edgecdl_runtime.statistics.gmm import Gmm
 
 
@@ -33,16 +32,20 @@ class LearnJob:
     pretrained: Weights
     experts: dict[str, Expert]  # by domain; updated in place
     config: Config
+    weights: Tensor | None = None  # how often each image of `data` is to be drawn, if not alike
 
 
 @dataclass(frozen=True)
 class AdaptJob:
     model: Model
     images: Images
+    labels: Tensor  # pseudo-labels
+    confidence: Tensor  # that each of them is right
     weights: Tensor  # how much of the field's stream each image stands for; 1 on average
-    teacher: Teacher
     replay: Labelled
     replay_weights: Tensor  # how often each replay image is to be drawn
     gmm: Gmm
-    covariance: ResidualCovariance
     config: Config
+
+
+Job = TypeVar("Job", LearnJob, AdaptJob)

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from edgecdl.config import Ldaucid
 from edgecdl.methods.jobs import AdaptJob
-from edgecdl.methods.training import Trainer, batches, replay_batches, steps_per_epoch
+from edgecdl.methods.training import Trainer, batches, steps_per_epoch, weighted_batches
 from edgecdl.model.head import Head
 from edgecdl_runtime.errors import NumericalError
 from edgecdl_runtime.statistics.gmm import Gmm
@@ -28,7 +28,7 @@ def adapt(job: AdaptJob) -> None:
     trainer = Trainer(model, job.config.training)
     pseudo = PseudoData(job.gmm, model.head, job.config.ldaucid.confidence)
     order = batches(len(job.images), config.batch_size)
-    replay_order = replay_batches(job.replay_weights, config.batch_size // 2)
+    replay_order = weighted_batches(job.replay_weights, config.batch_size // 2)
 
     def loss_at(_: int) -> Tensor:
         images, replay = job.images[next(order)], job.replay[next(replay_order)]
@@ -95,12 +95,22 @@ def sum_terms(
     return loss
 
 
-def sliced_wasserstein(first: Tensor, second: Tensor, directions: Tensor) -> Tensor:
+def sliced_wasserstein(
+    first: Tensor, second: Tensor, directions: Tensor, labels: Tensor | None = None
+) -> Tensor:
     """Return D · SW₂² between two sets of N points (N, D), along unit `directions` (D, P).
 
     In one dimension the best transport pairs points in sorted order. A random direction keeps
     1/D of a squared distance, so the factor D makes λ mean the same for every backbone. POT's
     function takes the square root, whose gradient is not finite at zero.
+
+    With `labels` (N,), which hold for both sets, points are paired within their class.
     """
-    gaps = (first @ directions).sort(0).values - (second @ directions).sort(0).values
-    return first.shape[1] * gaps.square().mean()
+
+    def in_order(points: Tensor) -> Tensor:
+        along, order = (points @ directions).sort(0)
+        if labels is None:
+            return along
+        return along.gather(0, labels[order].argsort(dim=0, stable=True))
+
+    return first.shape[1] * (in_order(first) - in_order(second)).square().mean()

@@ -10,17 +10,15 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from edgecdl.methods.jobs import AdaptJob, LearnJob
+from edgecdl.methods.jobs import Job
 from edgecdl_runtime.errors import EdgecdlError, InputError
 
-_Job = TypeVar("_Job", LearnJob, AdaptJob)
-_Result = TypeVar("_Result")
 _PATIENCE = timedelta(days=1)  # while rank 0 decodes, gates or exports
 _UNFINISHED: list[object] = []  # the method that the other ranks are still in
 
@@ -51,18 +49,18 @@ def joined(device: str | None) -> Iterator[bool]:
     distributed.destroy_process_group()
 
 
-def run(method: Callable[[_Job], _Result], job: _Job, seed: int) -> _Result:
+def run(method: Callable[[Job], None], job: Job, seed: int) -> None:
     if _size() == 1:
-        return _run_seeded(method, job, seed)
+        _run_seeded(method, job, seed)
+        return
     _UNFINISHED.append(method)
     _broadcast((method, job, seed))
     try:
-        result = _run_seeded(method, job, seed)
+        _run_seeded(method, job, seed)
     except EdgecdlError:  # these follow from gathered values, so every rank has met the same
         _UNFINISHED.pop()
         raise
     _UNFINISHED.pop()
-    return result
 
 
 def share(count: int) -> Tensor:
@@ -81,13 +79,6 @@ def gather(part: Tensor, count: int) -> Tensor:
     # Only its own part carries a gradient, enlarged because DDP takes the mean over the ranks.
     parts[distributed.get_rank()] = part.detach() + _size() * (part - part.detach())
     return torch.cat(parts)[:count]
-
-
-def agreed(values: Tensor) -> Tensor:
-    """Return rank 0's values. A GPU's sums vary in their last bits, and ranks must choose alike."""
-    if _size() > 1:
-        distributed.broadcast(values := values.contiguous(), 0)
-    return values
 
 
 def averaging(
@@ -140,7 +131,7 @@ def _broadcast(task: object) -> Any:
     return torch.load(io.BytesIO(sent[0]), place, weights_only=False)  # as collectives do
 
 
-def _run_seeded(method: Callable[[_Job], _Result], job: _Job, seed: int) -> _Result:
+def _run_seeded(method: Callable[[Job], None], job: Job, seed: int) -> None:
     """Seed the generators that a method uses; the caller's are put back."""
     device = job.model.device
     gpus = [device.index] if device.type == "cuda" else []
@@ -148,4 +139,4 @@ def _run_seeded(method: Callable[[_Job], _Result], job: _Job, seed: int) -> _Res
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             torch.cuda.default_generators[gpu].manual_seed(seed)
-        return method(job)
+        method(job)

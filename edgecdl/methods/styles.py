@@ -1,11 +1,13 @@
-"""Random changes of style, which keep an image's shapes and alter its colours and textures.
+"""Random changes such as those between cameras: of sensor, focus, exposure and polarity.
 
 Each takes planes (N, 3, S, S) with values from 0 to 1.
 """
 
+import math
+
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, conv2d, pad
+from torch.nn.functional import conv2d, interpolate, pad
 
 from edgecdl.methods.augment import uniform
 
@@ -22,60 +24,40 @@ def restyle(images: Tensor, strength: float) -> Tensor:
 
 def _random_filter(planes: Tensor) -> Tensor:
     """Blend each image with its convolution by a random kernel."""
-    stacked = planes.view(1, -1, *planes.shape[2:])
-    filtered = _filter(stacked, torch.randn(3 * len(planes), 3, 3, 3)).view_as(planes)
+    stacked = pad(planes.view(1, -1, *planes.shape[2:]), (1, 1, 1, 1), mode="replicate")
+    kernels = torch.randn(3 * len(planes), 3, 3, 3).to(planes)
+    filtered = conv2d(stacked, kernels, groups=len(planes)).view_as(planes)
     filtered = filtered - filtered.amin((1, 2, 3), keepdim=True)
     filtered = filtered / (filtered.amax((1, 2, 3), keepdim=True) + 1e-6)
     return planes.lerp(filtered, _each(planes, 0, 1))
 
 
-def _jitter(planes: Tensor) -> Tensor:
+def _focus(planes: Tensor) -> Tensor:
+    """Blur or sharpen."""
+    side = planes.shape[-1]
+    blurred = interpolate(interpolate(planes, side // 3, mode="area"), side, mode="bilinear")
+    return blurred.lerp(planes, _each(planes, 0, 2).square())
+
+
+def _expose(planes: Tensor) -> Tensor:
     """Change saturation, contrast and brightness, but not hue."""
     planes = _grey(planes).lerp(planes, _each(planes, 0.4, 1.6))
     level = planes.mean((1, 2, 3), keepdim=True)
-    return level.lerp(planes, _each(planes, 0.6, 1.4)) * _each(planes, 0.6, 1.4)
-
-
-def _posterise(planes: Tensor) -> Tensor:
-    levels = _each(planes, 2, 5).round()
-    return (_blur(planes) * levels).round() / levels
+    contrast = _each(planes, math.log(0.3), math.log(1.6)).exp()
+    return level.lerp(planes, contrast) * _each(planes, 0.5, 1.4)
 
 
 def _grey(planes: Tensor) -> Tensor:
     return planes.mean(1, keepdim=True).expand_as(planes)
 
 
-def _outline(planes: Tensor) -> Tensor:
-    """Keep only the edges, dark on white."""
-    sobel = torch.tensor([[1.0, 0, -1], [2, 0, -2], [1, 0, -1]])
-    slopes = _filter(_blur(planes.mean(1, keepdim=True)), torch.stack([sobel, sobel.T])[:, None])
-    edges = slopes.square().sum(1, keepdim=True).sqrt()
-    edges = edges / (edges.mean((1, 2, 3), keepdim=True) + 1e-6)
-    return (1 - (edges - _each(planes, 0.8, 1.8)) / 2).expand_as(planes)
-
-
-def _invert(planes: Tensor) -> Tensor:
-    return 1 - planes
+def _negative(planes: Tensor) -> Tensor:
+    """Swap light and dark, and keep the hue."""
+    return planes + 1 - 2 * _grey(planes)
 
 
 def _each(planes: Tensor, low: float, high: float) -> Tensor:
     return uniform(len(planes), low, high).to(planes).view(-1, 1, 1, 1)
 
 
-def _blur(planes: Tensor) -> Tensor:
-    return avg_pool2d(planes, 3, stride=1, padding=1, count_include_pad=False)
-
-
-def _filter(planes: Tensor, kernels: Tensor) -> Tensor:
-    padded = pad(planes, (1, 1, 1, 1), mode="replicate")
-    return conv2d(padded, kernels.to(planes), groups=planes.shape[1] // kernels.shape[1])
-
-
-_STYLES = (
-    (_random_filter, 0.3),
-    (_jitter, 0.8),
-    (_posterise, 0.2),
-    (_grey, 0.2),
-    (_outline, 0.25),
-    (_invert, 0.1),
-)
+_STYLES = ((_random_filter, 0.3), (_focus, 0.4), (_expose, 0.8), (_grey, 0.2), (_negative, 0.2))

@@ -8,18 +8,23 @@ from typing import Any
 import torch
 from timm.models import VisionTransformer
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
-from edgecdl.config import Training
+from edgecdl.config import Adapt, Learn, Training
 from edgecdl.data.sets import Images
 from edgecdl.methods import ranks
-from edgecdl.methods.augment import PatchDropout, crop, distort
+from edgecdl.methods.augment import PatchDropout, bend, crop
+from edgecdl.methods.jobs import LearnJob
 from edgecdl.methods.styles import restyle
-from edgecdl.model.inference import autocast, embed_unchecked, finite
+from edgecdl.model.head import Head
+from edgecdl.model.inference import autocast, embed_unchecked, finite, is_mixed
 from edgecdl.model.student import Model
 from edgecdl_runtime.errors import NumericalError
 
-SMOOTHING = 0.05  # of labels on strong views, which may have lost their subject
+_SMOOTHING = 0.05  # of every label, since a strong view may hide its subject
+_HANDICAP = 12.0  # κ
+_FEWEST_STEPS = 60
 _WARM_UP = 0.1  # share of the steps over which the rate rises
 _MAX_GRADIENT_NORM = 5.0
 _USUAL_WEIGHT = 0.06  # the root mean square at which a rate is taken as it is
@@ -31,8 +36,8 @@ def batches(count: int, batch_size: int) -> Iterator[Tensor]:
         yield from torch.randperm(count).tensor_split(steps_per_epoch(count, batch_size))
 
 
-def replay_batches(weights: Tensor, batch_size: int) -> Iterator[Tensor]:
-    """Yield batches of replay indices, drawn by `weights`; empty ones if there is no replay."""
+def weighted_batches(weights: Tensor, batch_size: int) -> Iterator[Tensor]:
+    """Yield batches of indices, drawn by `weights`; empty ones if there is nothing to draw."""
     while True:
         if len(weights):
             yield torch.multinomial(weights, batch_size, replacement=True)
@@ -40,8 +45,45 @@ def replay_batches(weights: Tensor, batch_size: int) -> Iterator[Tensor]:
             yield torch.empty(0, dtype=torch.long)
 
 
+def own_batches(job: LearnJob, batch_size: int) -> Iterator[Tensor]:
+    if job.weights is None:
+        return batches(len(job.data), batch_size)
+    return weighted_batches(job.weights, batch_size)
+
+
 def steps_per_epoch(count: int, batch_size: int) -> int:
     return max(1, math.ceil(count / batch_size))
+
+
+def steps_for(config: Learn | Adapt, count: int, batch_size: int) -> int:
+    """The default epochs are too few steps on a few images. Epochs that a user set are kept to."""
+    steps = config.epochs * steps_per_epoch(count, batch_size)
+    return steps if "epochs" in config.model_fields_set else max(steps, _FEWEST_STEPS)
+
+
+class ClassLoss:
+    """Cross-entropy against labels that may be unsure, with more room for a class of few images.
+
+    A model learns a few images by heart, and draws its boundary tightly around them. So a class of
+    n images trains with a handicap of κ / n on its logit, which it does not have afterwards.
+    """
+
+    def __init__(self, head: Head, *labels: Tensor) -> None:
+        counts = torch.cat(labels).bincount(minlength=len(head.classes))
+        self._head = head
+        self._handicaps = torch.where(counts > 0, _HANDICAP / counts, 0).to(head.rows.device)
+
+    def __call__(self, embeddings: Tensor, labels: Tensor, confidence: Tensor) -> Tensor:
+        logits = self._head(embeddings) - self._handicaps
+        targets = soft_labels(logits, labels, confidence)
+        return cross_entropy(logits, targets, label_smoothing=_SMOOTHING)
+
+
+def soft_labels(logits: Tensor, labels: Tensor, confidence: Tensor) -> Tensor:
+    """Share what each label's `confidence` lacks among the other classes."""
+    sure = confidence.to(logits).expand(len(logits))[:, None]
+    others = ((1 - sure) / max(logits.shape[1] - 1, 1)).expand_as(logits)
+    return others.scatter(1, labels.to(logits.device)[:, None], sure)
 
 
 @dataclass(frozen=True)
@@ -58,21 +100,16 @@ class Trainer:
 
     @property
     def mixed(self) -> bool:
-        """Whether bfloat16 is allowed and native; where it is emulated, it is slower."""
-        if self.config.precision == "fp32":
-            return False
-        if self.model.device.type == "cuda":
-            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-        return bool(torch.cpu._is_avx512_bf16_supported())
+        return is_mixed(self.model.device, self.config)
 
     def view(self, images: Images) -> Tensor:
         """Return a random crop of each image, on the model's device."""
         return crop(images.pixels().to(self.model.device), self.config)
 
     def strong_view(self, images: Images, strength: float = 1) -> Tensor:
-        """Return a tilted crop of each image; `strength` scales how many are also restyled."""
-        cropped = distort(images.pixels().to(self.model.device), self.config)
-        return restyle(cropped, strength * self.config.styles)
+        """Return each image whole but bent; `strength` scales how many are also restyled."""
+        bent = bend(images.pixels().to(self.model.device), self.config)
+        return restyle(bent, strength * self.config.styles)
 
     def embed_sparsely(self, pixels: Tensor) -> Tensor:
         """As `embed`, but a plain ViT sees only some patches of each image, which saves time."""

@@ -8,7 +8,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from edgecdl.model.spec import DEFAULT_IMAGE_SIZE, Backbone
+from edgecdl.model.spec import Backbone
 from edgecdl_runtime.errors import InputError, first_line
 
 Weights = dict[str, Tensor]
@@ -22,16 +22,11 @@ def build(backbone: Backbone, weights: Weights) -> nn.Module:
     return network
 
 
-def enlarge(backbone: Backbone, network: Any) -> int:
-    """Ready `network` for an input nearer to its pretraining's; return that input's size."""
-    pretraining = timm.models.get_pretrained_cfg(backbone.name)
-    assert pretraining is not None  # `fetch` checked the name
-    size = min(2 * backbone.image_size, pretraining.input_size[-1], DEFAULT_IMAGE_SIZE)
-    if size <= backbone.image_size:
-        return backbone.image_size
-    if isinstance(network, timm.models.VisionTransformer):
+def resize_input(backbone: Backbone, network: Any, size: int) -> int:
+    """Ready `network` for inputs of another size, if it can take them; return the size to use."""
+    if size != backbone.image_size and isinstance(network, timm.models.VisionTransformer):
         network.set_input_size((size, size))
-    elif pretraining.fixed_input_size:
+    elif getattr(timm.models.get_pretrained_cfg(backbone.name), "fixed_input_size", False):
         return backbone.image_size
     return size
 

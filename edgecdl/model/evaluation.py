@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from edgecdl.data.listing import new_classes, read_listing
+from edgecdl.data.listing import Entry, new_classes, read_listing
+from edgecdl.model.intervals import Estimate, independent_count
 from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.classifier import Classifier
 from edgecdl_runtime.errors import ImageError, InputError
@@ -24,12 +25,23 @@ class Evaluation:
     classes: list[str]  # the order of `confusion`
     confusion: list[list[int]]  # rows are true classes, columns predicted ones
     unreadable: int
+    interval: tuple[float, float]  # of `accuracy`, at 90%; a group's images count as one
+    calibration_error: float  # the mean gap between confidence and accuracy, in ten bins (ECE)
+
+    @property
+    def estimate(self) -> Estimate:
+        low, high = self.interval
+        return Estimate(value=self.accuracy, low=low, high=high, count=self.count)
 
 
 def score(
-    classes: Sequence[str], labels: Sequence[str], predicted: Sequence[str], unreadable: int
+    classes: Sequence[str],
+    entries: Sequence[Entry],
+    predicted: Sequence[tuple[str, float]],
+    unreadable: int,
 ) -> Evaluation:
-    """Compare labels by name. Images of a class that the model lacks count as wrong."""
+    """Take each image's predicted class and confidence. A class that the model lacks is wrong."""
+    labels = [entry.label for entry in entries]
     if not set(labels) & set(classes):
         raise InputError(
             f"no readable image has one of the model's classes ({', '.join(classes[:5])}, …); "
@@ -40,18 +52,25 @@ def score(
     names = [*classes, *foreign]
     index = {name: number for number, name in enumerate(names)}
     confusion = np.zeros((len(names), len(names)), int)
-    for label, prediction in zip(labels, predicted, strict=True):
+    for label, (prediction, _) in zip(labels, predicted, strict=True):
         confusion[index[label], index[prediction]] += 1
     totals, hits = confusion.sum(1), confusion.diagonal()
     per_class = {names[row]: float(hits[row] / totals[row]) for row in np.flatnonzero(totals)}
+    right = np.array(labels) == np.array([name for name, _ in predicted])
+    confidence = np.array([share for _, share in predicted])
+    gaps = np.bincount(np.minimum(10 * confidence, 9).astype(int), confidence - right)
+    worth = independent_count(entry.group or row for row, entry in enumerate(entries))
+    found = Estimate.of(float(right.mean()), len(labels), worth)
     return Evaluation(
-        accuracy=float(hits.sum() / totals.sum()),
+        accuracy=found.value,
         balanced_accuracy=float(np.mean(list(per_class.values()))),
         count=len(labels),
         per_class=per_class,
         classes=names,
         confusion=confusion.tolist(),
         unreadable=unreadable,
+        interval=(found.low, found.high),
+        calibration_error=float(np.abs(gaps).sum() / len(labels)),
     )
 
 
@@ -59,12 +78,12 @@ def evaluate_export(model: Path, data: Path, backend: BackendName = "auto") -> E
     """Score an exported model, run as a device would run it."""
     classifier = Classifier.for_many(model, backend)
     entries = read_listing(data, classifier.card.classes)
-    labels, predicted = [], []
+    readable, predicted = [], []
     results = classifier.predict_all(entry.path for entry in entries)
     for entry, result in zip(entries, results, strict=True):
         if isinstance(result, ImageError):
             _log.warning("skipped %s: %s", entry.path, result)
         else:
-            predicted.append(result.label)
-            labels.append(entry.label)
-    return score(classifier.card.classes, labels, predicted, len(entries) - len(labels))
+            predicted.append((result.label, result.confidence))
+            readable.append(entry)
+    return score(classifier.card.classes, readable, predicted, len(entries) - len(readable))

@@ -26,13 +26,14 @@ class Head(nn.Module):
         super().__init__()
         self.classes = list(classes)
         self.blocks = list(blocks)
+        self.temperature = 1.0  # divides the logits, so that a probability means what it says
         self.rows = nn.Parameter(torch.zeros(len(blocks), len(classes), width))
         self.register_buffer("present", torch.zeros(len(blocks), len(classes), dtype=torch.bool))
 
     def forward(self, embeddings: Tensor) -> Tensor:
         logits = cosine_logits(embeddings, self.rows.flatten(0, 1))
         logits = torch.unflatten(logits, 1, self.present.shape)
-        return logits.masked_fill(~self.present, _ABSENT).amax(1)
+        return logits.masked_fill(~self.present, _ABSENT).amax(1) / self.temperature
 
     def rowless(self) -> Tensor:
         """Return which classes (C,) have no row in any block yet, on the CPU."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from edgecdl.config import Training
 from edgecdl.data.sets import Images
 from edgecdl.model.student import Model
 from edgecdl_runtime.errors import InputError, NumericalError
@@ -62,6 +63,15 @@ def logits_of(model: Model, images: Images) -> Tensor:
 
 def classify(model: Model, images: Images) -> Tensor:
     return logits_of(model, images).argmax(1)
+
+
+def is_mixed(device: torch.device, config: Training) -> bool:
+    """Whether bfloat16 is allowed and native; where it is emulated, it is slower."""
+    if config.precision == "fp32":
+        return False
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def autocast(device: torch.device, mixed: bool) -> torch.autocast:

@@ -63,7 +63,7 @@ def accuracy_lines(versions: Sequence[Version]) -> Lines:
         for name, share in version.guard_accuracy.items():
             marks = domains.setdefault(name, [])
             if share is not None:
-                text = f"{name}, version {version.number}: {share:.1%}"
+                text = f"{name}, version {version.number}: {version.describe_guard(name)}"
                 marks.append(Mark(places[version.number], height(share), text))
     levels = np.arange(1, low - 1e-6, -step)
     return Lines(

@@ -6,6 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from edgecdl.fleet import roster
 from edgecdl.model.inference import choose_device
+from edgecdl.model.intervals import Estimate
 from edgecdl.project import Project
 from edgecdl.report import charts
 from edgecdl.report.findings import confusion, last_shift
@@ -22,7 +23,6 @@ def write_report(
     current, history = project.versions.record(project.existing()), project.versions.history()
     state, sets = open_version(project, current.number)
     state.model.to(choose_device(device))
-    guards = sets.guards()
     environment = Environment(
         loader=PackageLoader("edgecdl.report", "."),
         autoescape=True,
@@ -37,7 +37,7 @@ def write_report(
         made=now(),
         backbone=project.versions.backbone,
         current=current,
-        guards={name: len(guards.get(name, ())) for name in current.guard_accuracy},
+        estimate=Estimate.of,
         history=history,
         lines=charts.accuracy_lines([entry for entry in history if isinstance(entry, Version)]),
         size=(charts.WIDTH, charts.HEIGHT),

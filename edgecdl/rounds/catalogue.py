@@ -86,14 +86,11 @@ class Catalogue:
             )
 
     def restore_those_in_use(self) -> None:
-        """Take back a refused round's changes to people's labels that rounds rely on.
-
-        Answers are no such change: a person has looked at each of those images again.
-        """
+        """Take back a refused round's changes to people's labels that rounds rely on."""
         for before in self.stored.values():
             item = self.items[before.key]
             is_changed = (item.labels, item.domain) != (before.labels, before.domain)
-            if is_changed and before.in_use and self.read(before).by_person and not before.asked:
+            if is_changed and before.in_use and self.read(before).by_person:
                 self.update(
                     [item.key], labels=before.labels, role=before.role, domain=before.domain
                 )

@@ -3,14 +3,17 @@
 These are lines 4 to 7 and 18 to 21 of LDAuCID's Algorithm 1.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from edgecdl.data.sets import Images, Labelled, rank_within_class
-from edgecdl.model.inference import embed_all, logits_from
+from edgecdl.model.inference import embed_all, logits_from, logits_of
+from edgecdl.model.student import Model
+from edgecdl.rounds.calibration import fit_temperature
 from edgecdl.rounds.catalogue import TYPICAL
 from edgecdl.rounds.sets import Replay, Sets
 from edgecdl.rounds.state import State
@@ -21,17 +24,30 @@ _ENOUGH = 8192  # images of a domain for a covariance; all of a large one would 
 
 
 def consolidate(
-    state: State, sets: Sets, domain: str, data: Labelled, fresh: Tensor, replay: Replay
+    state: State,
+    sets: Sets,
+    domain: str,
+    data: Labelled,
+    fresh: Tensor,
+    replay: Replay,
+    held_back: Labelled | None = None,
+    as_seen: Callable[[Gmm], Gmm] = lambda samples: samples,
 ) -> None:
     """Refit the GMM, and all that rests on it, to the new model.
 
     `data` holds the images of `domain` that the round trained on, and `fresh` their embeddings.
+    `as_seen` turns their Gaussians into those of the frames that they were sampled from.
     """
     model, new = state.model, ~data.images.among(replay.data.images)
     known = Labelled.join([data[new], replay.data])
-    embeddings = torch.cat([fresh.cpu()[new], embed_all(model, replay.data.images).cpu()])
-    classes = len(model.head.classes)
-    state.gmm = update_gmm(state.gmm, model.digest(), embeddings, known.labels, classes)
+    replayed = embed_all(model, replay.data.images).cpu()
+    embeddings = torch.cat([fresh.cpu()[new], replayed])
+    fit = partial(Gmm.fit, model.digest(), classes=len(model.head.classes))
+    own_gmm = as_seen(fit(fresh.cpu().numpy(), data.labels.numpy()))
+    earlier = ~replay.data.images.among(data.images)
+    others = fit(replayed[earlier].numpy(), replay.data.labels[earlier].numpy())
+    state.gmm = update_gmm(state.gmm, own_gmm.merge(others))
+    _calibrate(model, Labelled.join([sets.guard(), held_back or data[:0]]))
     members = [
         torch.cat([torch.full((int(new.sum()),), name == domain), replay.of(name)])
         for name in state.domains
@@ -45,11 +61,8 @@ def consolidate(
                 sets.catalogue.update([item.key], rank=rank)
 
 
-def update_gmm(
-    old: Gmm | None, model: str, embeddings: Tensor, labels: Tensor, classes: int
-) -> Gmm:
-    """Refit the GMM (Eq. 2). A class with no image at all keeps its old Gaussian."""
-    new = Gmm.fit(model, embeddings.numpy(), labels.numpy(), classes)
+def update_gmm(old: Gmm | None, new: Gmm) -> Gmm:
+    """A class with no image at all keeps its old Gaussian."""
     if old is not None:
         lacking = np.flatnonzero(new.counts[: len(old.counts)] == 0)
         new.counts[lacking] = old.counts[lacking]
@@ -65,6 +78,11 @@ def typicality(embeddings: Tensor, labels: Tensor, gmm: Gmm) -> Tensor:
     """
     distances = torch.from_numpy(gmm.means).float()[labels].sub_(embeddings).norm(dim=1)
     return rank_within_class(labels, distances).clamp(max=TYPICAL)
+
+
+def _calibrate(model: Model, held_out: Labelled) -> None:
+    model.head.temperature = 1.0
+    model.head.temperature = fit_temperature(logits_of(model, held_out.images), held_out)
 
 
 def _some(members: Tensor) -> Tensor:

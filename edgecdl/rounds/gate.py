@@ -4,7 +4,7 @@ Each rule returns its reasons for refusing, in plain words. Invariants:
 
 - A domain is compared with its best score so far, so small losses cannot add up.
 - A candidate's confidence is never evidence in its favour.
-- Where nothing can verify a risky change, the candidate is refused.
+- A stream whose labels are in doubt is not trained on: a person is asked.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,14 +16,10 @@ from scipy.stats import binom
 
 from edgecdl.config import Gate
 
-_TEACHER_RISK = 0.001  # strict, since a teacher can share a mistake
-_MAX_OVERTURNED = 0.02  # share of a stream
-_COLLAPSE = 0.5  # share of its evenness that a candidate must keep on held-back images
-_NOTABLE_EVENNESS = 0.3  # below this, a few images can halve it
 _PLAIN_DOMAIN_LOSS, _PLAIN_CLASS_LOSS = 0.2, 0.75  # shares of guard images that need no test
 _PLAIN_LOSS_IMAGES = 5
-_FEWEST = 20  # held-back or guard images that can show anything
 
+Names = NDArray[np.str_]
 _Hits = NDArray[np.bool_]
 
 
@@ -32,19 +28,9 @@ class GuardEvidence:
     """For each guard image of a domain: its class, and the class that each model gives it."""
 
     domain: str
-    truth: NDArray[np.str_]
-    best: NDArray[np.str_]
-    now: NDArray[np.str_]
-
-
-@dataclass(frozen=True)
-class StreamEvidence:
-    guarded: int  # guard images of its domain, in the classes that the candidate predicts
-    evenness: float  # of the candidate's predictions, less a margin if the stream is short
-    held_back: int
-    held_back_evenness: tuple[float, float]  # the current version's, then the candidate's
-    overturned: float  # share of the images that the current version was sure of, now changed
-    teacher: tuple[int, int]  # changed predictions where it sides with, and against, the candidate
+    truth: Names
+    best: Names
+    now: Names
 
 
 def sign_test(wins: int, losses: int) -> float:
@@ -91,20 +77,25 @@ def _loss(title: str, best: _Hits, now: _Hits, risk: float, plain: float) -> Ite
         )
 
 
-def judge_stream(found: StreamEvidence, config: Gate) -> list[str]:
-    reasons = []
-    before, after = found.held_back_evenness
-    if found.held_back >= _FEWEST and before >= _NOTABLE_EVENNESS and after < _COLLAPSE * before:
-        reasons.append("Its predictions on the held-back images collapse onto a few classes.")
-    if found.overturned > _MAX_OVERTURNED:
-        reasons.append(
-            f"It overturns predictions that the current version is sure of, on "
-            f"{found.overturned:.0%} of the stream."
-        )
-    supported = found.guarded >= _FEWEST or sign_test(*found.teacher) < _TEACHER_RISK
-    if found.evenness < config.min_breadth and not supported:
-        reasons.append(
-            "The stream seems to hold only a few of the classes, or none, and nothing shows that "
-            "the candidate is better on it. Gather a wider mix, or label some of it for `learn`."
-        )
-    return reasons
+def judge_labels(foreign: float, doubt: float, config: Gate) -> list[str]:
+    """Take the share of a stream that is of no class, and the share of the rest in doubt."""
+    unsure = (1 - foreign) * doubt
+    if not config.enabled or (foreign < 1 and foreign + unsure <= config.max_doubt):
+        return []
+    if foreign < unsure:
+        share = foreign + unsure
+        return [f"The stream needs labels: the classes of {share:.0%} of its images are in doubt."]
+    return [
+        f"{foreign:.0%} of the images look like none of the classes. Check the camera; if they do "
+        "belong, the stream needs labels."
+    ]
+
+
+def judge_changes(towards: int, away: int, config: Gate) -> list[str]:
+    """Count the predictions that changed towards their pseudo-labels, and away from them."""
+    if sign_test(away, towards) >= config.adapt_risk:
+        return []
+    return [
+        f"It changes {away} predictions that the teacher and similar images support, and mends "
+        f"only {towards}."
+    ]

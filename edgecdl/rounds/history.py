@@ -1,10 +1,13 @@
 """The record of each round: how it ran, and the version or the refusal that it ended in."""
 
+import shlex
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
 
+from edgecdl.model.intervals import Estimate
 from edgecdl_runtime.errors import EdgecdlError
 from edgecdl_runtime.system.records import Key, Record, Stored, schema
 
@@ -13,12 +16,29 @@ Edit = dict[str, str | None]  # each changed class's new name; None if it is rem
 Accuracy = dict[str, float | None]  # by domain; None where it has no guard images
 
 
+class Effect(Record):
+    """What a round did to its stream."""
+
+    images: int
+    foreign: int  # further ones, which look like no class and were set aside
+    changed: float  # the share of the predictions
+    gain: Estimate  # in accuracy, as far as the domain's guard images show
+
+
+class Check(Record):
+    """What answers showed of `version`, against the one before their domain's last round."""
+
+    version: int
+    earlier: int
+    gain: Estimate
+
+
 class Round(Record):
     kind: Kind
     domain: str
     method: str
     images: int  # trained on
-    held_out: int  # guard and held-back images, with their like, and any that the method left out
+    held_out: int  # guard and held-back images, with their like, and foreign ones
     unreadable: int
     new_classes: list[str]
     seed: int
@@ -29,12 +49,18 @@ class Round(Record):
     batch: str | None  # names the inbox's samples that a cycle gave it
     edit: Edit = Field(default_factory=dict)
     dropped_labels: int = 0  # images that a person labelled, and that the library's caps put out
+    teacher: str | None = None  # if one was needed; "none" if the host had none
+    needs_labels: bool = False
+    guard: dict[str, Estimate] = Field(default_factory=dict)  # accuracy, with its interval
+    effect: Effect | None = None
+    check: Check | None = None
 
 
 class Contents(Record):
     classes: list[str]
     blocks: list[str]
     unknown_above: float
+    temperature: float = 1.0
     backbone: Key
     head: Key
     gmm: Key
@@ -48,16 +74,22 @@ class Contents(Record):
 
 
 class Version(Stored):
-    schema_number: int = schema(2)
+    schema_number: int = schema(3)
     number: int
     parent: int | None
     round: Round
     guard_accuracy: Accuracy
     contents: Contents
 
+    def describe_guard(self, domain: str) -> str:
+        """Earlier schemas have the share alone."""
+        if (share := self.guard_accuracy.get(domain)) is None:
+            return "unverified"
+        return str(self.round.guard.get(domain) or f"{share:.1%} (count not recorded)")
+
 
 class Refusal(Stored):
-    schema_number: int = schema(2)
+    schema_number: int = schema(3)
     parent: int | None  # the version that stayed current
     after: int  # the highest version at the time
     round: Round
@@ -69,6 +101,13 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
+def ask_command(domain: str, folder: Path = Path(), *, to_check: bool = False) -> str:
+    """Return the command that asks a person about a domain of the project in `folder`."""
+    counts = "-n 0 --changed 20" if to_check else "-n 30"
+    project = "" if folder == Path() else f" --project {shlex.quote(str(folder))}"
+    return f"edgecdl label export --domain {shlex.quote(domain)} {counts} -o to-label{project}"
+
+
 class RefusedError(EdgecdlError):
     """The gate refused a round's candidate, so the current version stays."""
 
@@ -77,4 +116,6 @@ class RefusedError(EdgecdlError):
         self.refusal = refusal
 
     def __str__(self) -> str:
-        return f"the gate refused the candidate: {' '.join(self.refusal.reasons)}"
+        made, reasons = self.refusal.round, " ".join(self.refusal.reasons)
+        remedy = f" Run: {ask_command(made.domain)}" if made.needs_labels else ""
+        return f"the gate refused the candidate: {reasons}{remedy}"

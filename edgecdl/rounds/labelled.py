@@ -3,24 +3,24 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from edgecdl import methods
-from edgecdl.config import Config
+from edgecdl.data.arrivals import NO_GROUP
+from edgecdl.data.duplicates import one_of_each
+from edgecdl.data.groups import find_groups
 from edgecdl.data.holdouts import split_guard
 from edgecdl.data.listing import new_classes
 from edgecdl.data.sets import Images, Labelled
-from edgecdl.methods import ranks
 from edgecdl.methods.jobs import LearnJob
-from edgecdl.methods.training import steps_per_epoch
 from edgecdl.model.head import Head
-from edgecdl.model.inference import embed_all
+from edgecdl.model.inference import classify, embed_all, logits_from
 from edgecdl.rounds import evidence, gate, relabelling
 from edgecdl.rounds.candidate import ALL_HELD_OUT, Candidate, Outcome
 from edgecdl.rounds.consolidation import consolidate
+from edgecdl.rounds.guesses import Guesses
 from edgecdl.rounds.sets import Sets
 from edgecdl_runtime.errors import InputError
-
-_FEWEST_STEPS = 60  # on answers, which are too few for their epochs to make a round
 
 
 def learn(candidate: Candidate, given: Images) -> Outcome:
@@ -42,11 +42,17 @@ def learn(candidate: Candidate, given: Images) -> Outcome:
     return replace(outcome, held_out=held_out, new_classes=added, edit=edit)
 
 
-def _train(candidate: Candidate, data: Labelled, train: Labelled) -> Outcome:
+def _train(candidate: Candidate, data: Labelled, labelled: Labelled) -> Outcome:
+    """Answers are trained on together with the labels that they spread over their domain."""
     state, sets, request = candidate.state, candidate.sets, candidate.request
-    config = _long_enough(candidate, train)
-    replay = candidate.replay(without=set(data.images.keys.tolist()))
     guards = candidate.guards()
+    own_guard = evidence.predict_guard(state, guards, request.domain)
+    guesses, teacher = _spread(candidate) if request.answers else (None, None)
+    guessed = guesses.to_train() if guesses else labelled[:0]
+    train = Labelled.join([labelled, guessed])
+    foreign = guesses.foreign if guesses else guessed.images
+    own = Images.join([data.images, guessed.images, foreign])
+    replay = candidate.replay(without=set(own.keys.tolist()))
     job = LearnJob(
         model=state.model,
         domain=request.domain,
@@ -55,16 +61,49 @@ def _train(candidate: Candidate, data: Labelled, train: Labelled) -> Outcome:
         replay_weights=replay.weights(),
         pretrained=candidate.pretrained,
         experts=state.experts,
-        config=config,
+        config=request.config,
+        weights=_draw_weights(labelled, guessed) if len(guessed) else None,
     )
-    ranks.run(methods.LEARN[request.method], job, request.seed)
-    found = evidence.on_guard(state, guards)
+    candidate.train(methods.LEARN[request.method], job)
+    found, config = evidence.on_guard(state, guards), request.config
     reasons = gate.judge_guard(found, config.gate.learn_risk) if config.gate.enabled else []
+    effect = None
+    if guesses:
+        after = classify(state.model, guesses.data.images)
+        effect = guesses.effect(after, own_guard, found, request.domain)
     if not reasons:
-        sets.catalogue.update(train.images.keys.tolist(), role="replay", trained=True)
+        sets.catalogue.update(labelled.images.keys.tolist(), role="replay", trained=True)
+        if guesses:
+            guesses.note(candidate, after)
         embeddings = embed_all(state.model, train.images)
-        consolidate(state, sets, request.domain, train, embeddings, replay)
-    return Outcome(config, len(train), guard_accuracy=candidate.accuracy(found), reasons=reasons)
+        held = guesses.held_back() if guesses else None
+        consolidate(state, sets, request.domain, train, embeddings, replay, held)
+    accuracy = candidate.accuracy(found)
+    return Outcome(
+        config, len(train), guard=accuracy, reasons=reasons, teacher=teacher, effect=effect
+    )
+
+
+def _draw_weights(answers: Labelled, guessed: Labelled) -> Tensor:
+    """Answers fill at least half of what is drawn, and the surer pseudo-labels the rest."""
+    weights = guessed.confidence.square()
+    each = max(float(weights.sum()) / len(answers), 1.0)
+    return torch.cat([torch.full((len(answers),), each), weights])
+
+
+def _spread(candidate: Candidate) -> tuple[Guesses | None, str | None]:
+    """Label the domain's other images by its answers. Also return the teacher's name."""
+    sets, model, domain = candidate.sets, candidate.state.model, candidate.request.domain
+    own = (item for item in sets.catalogue if item.domain == domain)
+    stream = sets.images(sorted(own, key=lambda item: item.key))
+    stream = stream[~sets.by_person(stream)]
+    stream = stream[~sets.reserved(stream)]
+    if not len(stream := stream[one_of_each(stream)]):
+        return None, None
+    embeddings, weights = embed_all(model, stream).cpu(), torch.ones(len(stream))
+    teaching, before = candidate.teaching(), logits_from(model, embeddings).argmax(1)
+    guessed = teaching.label(model, domain, stream, embeddings, weights)
+    return Guesses.hold_back(candidate, stream, guessed, before, weights), teaching.teacher.name
 
 
 def _verify(candidate: Candidate) -> Outcome:
@@ -72,7 +111,7 @@ def _verify(candidate: Candidate) -> Outcome:
     if candidate.sets.catalogue.items == candidate.sets.catalogue.stored:
         raise InputError(ALL_HELD_OUT)
     found = evidence.on_guard(candidate.state, candidate.guards())
-    return Outcome(candidate.request.config, guard_accuracy=candidate.accuracy(found))
+    return Outcome(candidate.request.config, guard=candidate.accuracy(found))
 
 
 def _with_waiting_labels(sets: Sets, given: Images, domain: str) -> Labelled:
@@ -94,9 +133,21 @@ def _extend_guard(candidate: Candidate, data: Labelled) -> Labelled:
     barred = asked if asked.all() else asked | sets.trained_on(data.images)
     guard = sets.guards().get(request.domain, data[:0])
     held = guard.labels.bincount(minlength=len(sets.head.classes))
-    split = split_guard(data, sets.groups(data.images), barred, held, request.config.memory)
+    groups, config = sets.groups(data.images), request.config.memory
+    unnamed = (groups == NO_GROUP) & ~barred & (held[data.labels] < config.guard_per_class)
+    if config.guard_share:
+        groups[unnamed] = _found_groups(candidate, data[unnamed])
+    split = split_guard(data, groups, barred, held, config, unnamed)
+    for index in (unnamed & ~split.train).nonzero()[:, 0].tolist():
+        sets.catalogue.update([int(data.images.keys[index])], group=int(groups[index]))
     sets.catalogue.update(data.images[split.held].keys.tolist(), role="guard")
     return data[split.train]
+
+
+def _found_groups(candidate: Candidate, data: Labelled) -> Tensor:
+    """A group that is found among the embeddings takes the key of its first image for a name."""
+    embeddings = embed_all(candidate.state.model, data.images).cpu()
+    return data.images.keys[find_groups(embeddings, data.labels)]
 
 
 def _check_new_classes(head: Head, train: Labelled) -> None:
@@ -106,11 +157,3 @@ def _check_new_classes(head: Head, train: Labelled) -> None:
             f"every image of the new class {head.classes[int(lacking.nonzero()[0])]!r} is held out "
             "with the guard set; supply more images of it"
         )
-
-
-def _long_enough(candidate: Candidate, train: Labelled) -> Config:
-    request, learn = candidate.request, candidate.request.config.learn
-    if request.epochs or not any(item.asked for item in candidate.sets.items(train.images)):
-        return request.config
-    enough = -(-_FEWEST_STEPS // steps_per_epoch(len(train), learn.batch_size))
-    return request.config.override(learn={"epochs": max(learn.epochs, enough)})

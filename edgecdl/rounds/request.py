@@ -9,7 +9,7 @@ import torch
 from edgecdl import methods
 from edgecdl.config import Config
 from edgecdl.model.inference import choose_device
-from edgecdl.rounds.history import Edit, Kind
+from edgecdl.rounds.history import Check, Edit, Kind
 from edgecdl.rounds.naming import domain_name
 from edgecdl_runtime.errors import InputError
 
@@ -25,6 +25,8 @@ class Request:
     epochs: int | None = None  # if they were given as an option
     edit: Edit = field(default_factory=dict)
     batch: str | None = None  # names the inbox's samples that a cycle gives it
+    answers: bool = False  # whether its labels answer a label export
+    check: Check | None = None  # what those have shown
     started: float = field(default_factory=time.monotonic)
 
     @classmethod

@@ -3,25 +3,25 @@
 Invariants:
 
 - No round trains on a guard image, on its near-duplicates or on its group.
-- A refused round leaves its images and their new labels in the catalogue, waiting. It changes no
-  person's label that rounds rely on. Answers to random questions become guard images all the same.
+- A refused round leaves its images and their new labels in the catalogue, waiting. Only answers
+  change a label that rounds rely on all the same, and those to random questions join the guard set.
+- No round trains on an unlabelled image that the teacher finds foreign.
 """
-
-from torch import Tensor
 
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.model.inference import embed_all
 from edgecdl.rounds import evidence
 from edgecdl.rounds.candidate import Candidate, Outcome
 from edgecdl.rounds.consolidation import consolidate
+from edgecdl.rounds.field import Field
 from edgecdl.rounds.labelled import learn
 from edgecdl.rounds.sets import Sets
 from edgecdl.rounds.unlabelled import adapt
 from edgecdl_runtime.errors import InputError
 
 
-def run(candidate: Candidate, images: Images, mix: Tensor | None) -> Outcome:
-    """The `images` are in the catalogue already, and `mix` counts their classes in the field."""
+def run(candidate: Candidate, images: Images, field: Field) -> Outcome:
+    """The `images` are in the catalogue already."""
     state, catalogue = candidate.state, candidate.sets.catalogue
     remembered = {item.domain for item in catalogue}  # the others have been forgotten
     state.domains = {name: best for name, best in state.domains.items() if name in remembered}
@@ -30,12 +30,13 @@ def run(candidate: Candidate, images: Images, mix: Tensor | None) -> Outcome:
     if candidate.request.kind == "learn":
         outcome = learn(candidate, images)
     elif candidate.request.kind == "adapt":
-        outcome = adapt(candidate, images, mix)
+        outcome = adapt(candidate, images, field)
     else:
         outcome = _edit(candidate)
     if outcome.reasons:
         catalogue.items, catalogue.naming = items, naming
-        catalogue.restore_those_in_use()
+        if not candidate.request.answers:  # a person has looked at each of those images again
+            catalogue.restore_those_in_use()
     return outcome
 
 
@@ -58,4 +59,4 @@ def _edit(candidate: Candidate) -> Outcome:
         none = Labelled(images := sets.images([]), images.keys)
         consolidate(state, sets, "", none, embed_all(state.model, images), candidate.replay())
     accuracy = candidate.accuracy(evidence.on_guard(state, sets.guards()))
-    return Outcome(request.config, guard_accuracy=accuracy, edit=request.edit)
+    return Outcome(request.config, guard=accuracy, edit=request.edit)

@@ -87,6 +87,26 @@ class Sets:
         found = _by_domain([*self._usable(self._having("guard")), *self._having("held back")])
         return {domain: self.images(found.get(domain, ())) for domain in domains}
 
+    def answers(self, domain: str) -> Labelled:
+        """Return the domain's answers that may be trained on, oldest first."""
+        return self.labelled(item for item in self._taught() if _is_answer(item, domain))
+
+    def examples(self, domain: str, most: int) -> Labelled:
+        """Return some of people's labels for each class of each domain, the same ones each time.
+
+        The answers of `domain` are left out: they are to correct what the examples suggest.
+        """
+        items = sorted(self._taught(), key=lambda item: item.key)
+        known = (
+            item
+            for item in self._usable(items)
+            if item.role == "replay" and not _is_answer(item, domain)
+        )
+        cells = defaultdict(list)
+        for item in known:
+            cells[item.domain, self.catalogue.read(item).name].append(item)
+        return self.labelled(item for cell in cells.values() for item in cell[:most])
+
     def replay(self, config: Memory, seed: str = "", without: Collection[int] = ()) -> Replay:
         """Draw a replay set from the whole library, evenly over its domains and classes.
 
@@ -130,6 +150,13 @@ class Sets:
             found[~found] = Lookalikes(images[~found]).of(self.images(trained))
         return found
 
+    def _taught(self) -> list[Item]:
+        barred = self._reserved_groups()
+        free = (
+            item for item in self.catalogue if item.role != "guard" and item.group not in barred
+        )
+        return [item for item in free if self.catalogue.read(item).by_person]
+
     def _having(self, role: Role) -> list[Item]:
         return [item for item in self.catalogue if item.role == role]
 
@@ -146,6 +173,10 @@ class Sets:
 
     def _in_groups(self, images: Images, groups: Collection[int]) -> Tensor:
         return torch.tensor([item.group in groups for item in self.items(images)], dtype=torch.bool)
+
+
+def _is_answer(item: Item, domain: str) -> bool:
+    return bool(item.asked) and item.domain == domain
 
 
 def _by_domain(items: Sequence[Item]) -> dict[str, list[Item]]:

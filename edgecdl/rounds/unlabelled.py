@@ -1,74 +1,83 @@
 """A round on a stream of images with no labels, from folders, videos, packs or the inbox."""
 
-import torch
-from torch import Tensor
+from dataclasses import replace
+from functools import partial
 
 from edgecdl import methods
 from edgecdl.data.duplicates import one_of_each
-from edgecdl.data.holdouts import Split, split_stream
 from edgecdl.data.sets import Images, Labelled
-from edgecdl.methods import ranks
 from edgecdl.methods.jobs import AdaptJob
+from edgecdl.methods.pseudo_labels import PseudoLabels
 from edgecdl.model.inference import embed_all, logits_from
-from edgecdl.model.teacher import Teacher
 from edgecdl.rounds import evidence, gate
 from edgecdl.rounds.candidate import ALL_HELD_OUT, Candidate, Outcome
 from edgecdl.rounds.consolidation import consolidate
+from edgecdl.rounds.field import Field
+from edgecdl.rounds.guesses import Guesses
 from edgecdl_runtime.errors import InputError
 
 
-def adapt(candidate: Candidate, images: Images, mix: Tensor | None) -> Outcome:
+def adapt(candidate: Candidate, images: Images, field: Field) -> Outcome:
     state, sets, request = candidate.state, candidate.sets, candidate.request
-    model, config = state.model, request.config
+    config = request.config
     if not len(stream := images[~sets.reserved(images)]):
         raise InputError(ALL_HELD_OUT)
     stream = stream[one_of_each(stream)]  # copies would outvote an image's true neighbours
     if reasons := gate.judge_size(len(stream), config.gate):
         return Outcome(config, reasons=reasons)
     candidate.take_number({})
-    split = _hold_back(candidate, stream)
-    replay = candidate.replay(without=set(images[~sets.by_person(images)].keys.tolist()))
+    embeddings = embed_all(state.model, stream).cpu()
+    guessed = PseudoLabels.unaided(logits_from(state.model, embeddings))
+    before, teacher = guessed.labels, None
+    weights = field.weights(before)
+    if config.gate.enabled or request.method in methods.TAUGHT:
+        teaching = candidate.teaching()
+        guessed = teaching.label(state.model, request.domain, stream, embeddings, weights)
+        teacher = teaching.teacher.name
+    foreign = float(guessed.foreign.double().mean())
+    if reasons := gate.judge_labels(foreign, guessed.doubt, config.gate):
+        return Outcome(config, reasons=reasons, teacher=teacher, needs_labels=True)
+    guesses = Guesses.hold_back(candidate, stream, guessed, before, weights)
+    field = field.beside(embeddings, before)
+    return replace(_train(candidate, images, guesses, field), teacher=teacher)
+
+
+def _train(candidate: Candidate, given: Images, guesses: Guesses, field: Field) -> Outcome:
+    state, sets, request = candidate.state, candidate.sets, candidate.request
+    model, config, train = state.model, request.config, guesses.to_train()
+    replay = candidate.replay(without=set(given[~sets.by_person(given)].keys.tolist()))
     guards = candidate.guards()
-    labelled = Labelled.join([*guards.values(), replay.data[replay.by_person]])
-    needed = config.gate.enabled or mix is not None  # it costs a pass over the stream
-    before = evidence.Before.of(model, stream, labelled.images, mix) if needed else None
-
-    train, teacher = stream[split.train], Teacher(model.spec, candidate.pretrained).to(model.device)
-    weights = before.weights[split.train] if before else torch.ones(len(train))
     job = AdaptJob(
-        model, train, weights, teacher, replay.data, replay.weights(), *state.known(), config
+        model=model,
+        images=train.images,
+        labels=train.labels,
+        confidence=train.confidence,
+        weights=guesses.weights[guesses.split.train],
+        replay=replay.data,
+        replay_weights=replay.weights(),
+        gmm=state.known()[0],
+        config=config,
     )
-    train = ranks.run(methods.ADAPT[request.method], job, request.seed) or train
+    own_guard = evidence.predict_guard(state, guards, request.domain)
+    candidate.train(methods.ADAPT[request.method], job)
 
-    embeddings = embed_all(model, stream).cpu()
-    after = Labelled(stream, logits_from(model, embeddings).argmax(1))
-    found = evidence.on_guard(state, guards)
-    if before and config.gate.enabled:
-        guard = guards.get(request.domain, after[:0])
-        seen = evidence.on_stream(job, after, split.held, before, guard, labelled)
+    embeddings = embed_all(model, guesses.data.images).cpu()
+    after, found = logits_from(model, embeddings).argmax(1), evidence.on_guard(state, guards)
+    reasons = []
+    if config.gate.enabled:
         reasons = gate.judge_guard(found, config.gate.adapt_risk)
-        reasons += gate.judge_stream(seen, config.gate)
+        reasons += gate.judge_changes(*guesses.support(after), config.gate)
     if not reasons:
-        used = stream.among(train)
-        _note_guesses(candidate, after[used])
-        consolidate(state, sets, request.domain, after[used], embeddings[used], replay)
-    held_out = len(images) - len(train)
-    return Outcome(config, len(train), held_out, candidate.accuracy(found), reasons)
-
-
-def _hold_back(candidate: Candidate, stream: Images) -> Split:
-    """Choose the domain's held-back images, in place of those of its last stream."""
-    sets, domain = candidate.sets, candidate.request.domain
-    barred = sets.trained_on(stream) | sets.by_person(stream)
-    split = split_stream(stream, sets.groups(stream), barred, candidate.request.config.memory)
-    held = [item for item in sets.catalogue if item.role == "held back"]
-    sets.catalogue.update((item.key for item in held if item.domain == domain), role="waiting")
-    sets.catalogue.update(stream[split.held & ~barred].keys.tolist(), role="held back")
-    return split
-
-
-def _note_guesses(candidate: Candidate, predicted: Labelled) -> None:
-    catalogue, keys = candidate.sets.catalogue, predicted.images.keys.tolist()
-    names = [candidate.sets.head.classes[label] for label in predicted.labels.tolist()]
-    catalogue.update(keys, trained=True)
-    catalogue.guess(zip(keys, names, strict=True), candidate.request.domain)
+        guesses.note(candidate, after)
+        fresh, held = embeddings[guesses.split.train], guesses.held_back()
+        predicted = Labelled(train.images, after[guesses.split.train])
+        as_seen = partial(field.as_seen, labels=predicted.labels, weights=job.weights)
+        consolidate(state, sets, request.domain, predicted, fresh, replay, held, as_seen)
+    return Outcome(
+        config,
+        trained=len(train),
+        held_out=len(given) - len(train),
+        guard=candidate.accuracy(found),
+        reasons=reasons,
+        effect=guesses.effect(after, own_guard, found, request.domain),
+    )

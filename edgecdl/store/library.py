@@ -19,6 +19,7 @@ from edgecdl.rounds.catalogue import Catalogue, Item, Role
 from edgecdl.rounds.naming import Label, Naming
 from edgecdl.store.database import Database
 from edgecdl_runtime.errors import InputError, StorageError
+from edgecdl_runtime.system.records import Record
 
 FILE = "library.sqlite"
 _SCHEMAS = (
@@ -33,6 +34,10 @@ CREATE TABLE exports (
     number INTEGER PRIMARY KEY, name TEXT UNIQUE, domain TEXT, version INTEGER,
     keys TEXT)
 """,
+    """
+CREATE TABLE embeddings (key INTEGER PRIMARY KEY, teacher TEXT, embedding BLOB);
+ALTER TABLE exports ADD COLUMN comparison TEXT
+""",
 )
 _FIELDS = [field.name for field in fields(Item)]
 _LABELS = _FIELDS.index("labels")
@@ -42,10 +47,19 @@ _PUT_IMAGE = (
     f"REPLACE INTO images (number, {_COLUMNS}) "
     f"VALUES ((SELECT number FROM images WHERE key = ?), {_MARKS})"
 )
+_PUT_EXPORT = "INSERT OR IGNORE INTO exports VALUES (NULL, ?, ?, ?, ?, ?)"
 _PUT_PIXELS = (
     "INSERT INTO pixels VALUES (?, ?, ?, ?) ON CONFLICT (key) DO UPDATE SET area = excluded.area, "
     "thumbnail = excluded.thumbnail, file = excluded.file WHERE excluded.area > area"
 )
+
+
+class Comparison(Record):
+    """How an export's version differs from an `earlier` one, on the domain's images."""
+
+    earlier: int
+    changed: float  # the share of the predictions
+    predictions: dict[int, tuple[str, str]]  # then and now, for a fair sample of those, by key
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,7 @@ class Questions:
     domain: str
     version: int  # whose predictions and classes it showed
     keys: list[int]  # of its images, by their numbers
+    comparison: Comparison | None = None
 
 
 @dataclass(frozen=True)
@@ -100,32 +115,42 @@ class Library:
         changed = [item for item in catalogue if catalogue.stored.get(item.key) is not item]
         gone = [(key,) for key in catalogue.stored if key not in catalogue.items]
         bare = [(item.key,) for item in changed if not item.has_pixels]
+        embeddings = [  # a negative key is no image's
+            (key, *made)
+            for key, made in pictures.new_embeddings.items()
+            if key < 0 or (key in catalogue.items and catalogue.items[key].has_pixels)
+        ]
         with self.database.transaction() as database:
             database.executemany("DELETE FROM images WHERE key = ?", gone)
             database.executemany("DELETE FROM pixels WHERE key = ?", gone + bare)
+            database.executemany("DELETE FROM embeddings WHERE key = ?", gone + bare)
             database.executemany(_PUT_IMAGE, map(_row, changed))
             database.executemany(_PUT_PIXELS, _new_pixels(changed, pictures))
-            database.executemany(
-                "INSERT OR IGNORE INTO exports VALUES (NULL, ?, ?, ?, ?)",
-                [(made.name, made.domain, made.version, json.dumps(made.keys)) for made in asked],
-            )
+            database.executemany("REPLACE INTO embeddings VALUES (?, ?, ?)", embeddings)
+            database.executemany(_PUT_EXPORT, map(_export_row, asked))
         catalogue.stored = dict(catalogue.items)
 
     def questions(self, name: str) -> Questions:
         with self.database.transaction() as database:
-            query = "SELECT domain, version, keys FROM exports WHERE name = ?"
+            query = "SELECT domain, version, keys, comparison FROM exports WHERE name = ?"
             if not (row := database.execute(query, (name,)).fetchone()):
                 raise InputError(
                     f"these images ({name}) are not from a `label export` of this project; give "
                     "their folders to `edgecdl learn`"
                 )
-        return Questions(name, row[0], row[1], json.loads(row[2]))
+        comparison = row[3] and Comparison.from_json(row[3], FILE)
+        return Questions(name, row[0], row[1], json.loads(row[2]), comparison)
 
     def files(self, keys: Sequence[int]) -> list[bytes]:
         return self._pixels("file", keys)
 
     def thumbnails(self, keys: Sequence[int]) -> list[bytes]:
         return self._pixels("thumbnail", keys)
+
+    def embeddings(self, keys: Sequence[int], teacher: str) -> dict[int, bytes]:
+        query = "SELECT key, embedding FROM embeddings WHERE key = ? AND teacher = ?"
+        with self.database.transaction() as database:
+            return dict(row for key in keys for row in database.execute(query, (key, teacher)))
 
     def _pixels(self, column: str, keys: Sequence[int]) -> list[bytes]:
         if not keys:
@@ -146,6 +171,11 @@ def _row(item: Item) -> list[object]:
     values = list(attrgetter(*_FIELDS)(item))
     values[_LABELS] = json.dumps(item.labels)
     return [item.key, *values]
+
+
+def _export_row(made: Questions) -> tuple[object, ...]:
+    comparison = made.comparison and made.comparison.to_json().decode()
+    return made.name, made.domain, made.version, json.dumps(made.keys), comparison
 
 
 def _new_pixels(items: Sequence[Item], pictures: Pictures) -> Iterator[tuple[object, ...]]:

@@ -34,6 +34,7 @@ def load(versions: Versions, number: int | None) -> State:
 
     head = Head(versions.backbone.width, contents.classes, contents.blocks)
     head.load_state_dict(tensors(contents.head))
+    head.temperature = contents.temperature
     return State(
         model=Model(versions.backbone, tensors(contents.backbone), head),
         domains={name: _to_best(tensors(key)) for name, key in contents.domains.items()},
@@ -55,6 +56,7 @@ def save(versions: Versions, state: State) -> Contents:
         classes=state.model.head.classes,
         blocks=state.model.head.blocks,
         unknown_above=state.unknown_above,
+        temperature=state.model.head.temperature,
         backbone=put(state.model.backbone.state_dict()),
         head=put(state.model.head.state_dict()),
         gmm=objects.put(gmm.to_json()),

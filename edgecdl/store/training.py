@@ -6,16 +6,18 @@ then written before the version: a kill in between can only mark images as train
 
 import logging
 import time
+from functools import partial
 
-from edgecdl.config import Memory
+from edgecdl.config import Config, Memory
 from edgecdl.data.arrivals import Arrivals
 from edgecdl.data.pictures import Pictures
 from edgecdl.data.sets import Images
+from edgecdl.model.teacher import Teacher, teacher_or_stand_in
 from edgecdl.rounds import caps
 from edgecdl.rounds.candidate import Candidate, Outcome
 from edgecdl.rounds.catalogue import Catalogue
+from edgecdl.rounds.field import Field
 from edgecdl.rounds.history import RefusedError, Round, Version, now
-from edgecdl.rounds.mix import field_mix
 from edgecdl.rounds.request import Request
 from edgecdl.rounds.round import run
 from edgecdl.rounds.sets import Sets
@@ -34,26 +36,34 @@ def open_version(
     return state, Sets(store.catalogue(number), pictures or store.pictures(), state.model.head)
 
 
+def open_teacher(store: Store, config: Config) -> Teacher:
+    versions = store.versions
+    student = versions.backbone, states.pretrained(versions)
+    return teacher_or_stand_in(config.teacher.model, store.folder, *student)
+
+
 def run_round(store: Store, request: Request, arrivals: Arrivals) -> Version:
     """Return the new current version, or raise `RefusedError`. Hold the project's lock."""
     versions, current = store.versions, store.versions.current()
     state, sets = open_version(store, current, arrivals.pictures)
     state.model.to(request.device)
     sets.catalogue.add(arrivals, request.domain)
-    mix = None
+    field = Field()
     if current and arrivals.statistics:
-        mix = field_mix(arrivals, store.releases.gmms(current, state.known()[0]))
+        field = Field.of(arrivals, store.releases.gmms(current, state.known()[0]))
     number, pretrained = versions.highest() + 1, states.pretrained(versions)
-    candidate = Candidate(number, current, request, state, sets, pretrained)
-    outcome = run(candidate, Images.at(arrivals.pictures, arrivals.keys), mix)
+    teacher = partial(open_teacher, store, request.config)
+    candidate = Candidate(number, current, request, state, sets, pretrained, teacher)
+    outcome = run(candidate, Images.at(arrivals.pictures, arrivals.keys), field)
 
     contents = None if outcome.reasons else states.save(versions, state)
     dropped = trim(sets.catalogue, request.config.memory)
     store.library.save(sets.catalogue, arrivals.pictures)
     record = _record(request, outcome, str(state.model.device), arrivals.unreadable, dropped)
+    accuracy = {name: found.value if found else None for name, found in outcome.guard.items()}
     if contents is None:
-        raise RefusedError(versions.refuse(record, outcome.guard_accuracy, outcome.reasons))
-    version = versions.commit(contents, record, outcome.guard_accuracy)
+        raise RefusedError(versions.refuse(record, accuracy, outcome.reasons))
+    version = versions.commit(contents, record, accuracy)
     released = store.releases.versions_in_use(store.inbox.running())
     versions.prune(request.config.memory.versions, {version.parent, *released})
     return version
@@ -92,4 +102,9 @@ def _record(
         batch=request.batch,
         edit=outcome.edit,
         dropped_labels=dropped,
+        teacher=outcome.teacher,
+        needs_labels=outcome.needs_labels,
+        guard={name: found for name, found in outcome.guard.items() if found},
+        effect=outcome.effect,
+        check=request.check,
     )

@@ -21,7 +21,7 @@ ORIGIN = "origin.json"
 class Foundation(Stored):
     """What a project starts from. Its schema is that of the store as a whole."""
 
-    schema_number: int = schema(2)
+    schema_number: int = schema(3)
     backbone: Backbone
     pretrained: Key
 

@@ -35,6 +35,7 @@ class Outputs:
 class DomainParity:
     images: int
     agreement: float  # share of images given the same class
+    labelled: int
     torch_accuracy: float | None  # on the labelled ones
     accuracy: float | None
     loss: float  # of accuracy; for an image with no label, as the torch model expects it
@@ -101,6 +102,7 @@ def _compare_domain(check: Check, expected: Floats, found: Floats) -> DomainPari
     return DomainParity(
         images=len(truth),
         agreement=float((before == after).mean()),
+        labelled=int(labelled.sum()),
         torch_accuracy=float(was[labelled].mean()) if labelled.any() else None,
         accuracy=float(now[labelled].mean()) if labelled.any() else None,
         loss=float((was - now).mean()),

@@ -54,9 +54,9 @@ def with_groups(folder):
 def train(root, scratch):
     """Every method, a pruned version, a refusal, a release, edits and a label export."""
     weights = write_weights(scratch / "weights.safetensors")
-    project = Project.init(root / "project", BACKBONE, SIZE, weights)
+    project = Project.init(root / "project", BACKBONE, SIZE, weights, teacher="none")
     memory = {"replay_per_class": 2, "versions": 1}
-    project = configure(project, **QUICK, memory=memory, gate={"enabled": False})
+    project = configure(project, **QUICK | {"memory": memory, "gate": {"enabled": False}})
     dusk = write_domain(scratch / "dusk", 2, 7, light=0.4)
     project.learn(with_groups(write_domain(scratch / "day", 1, 14)), "day", epochs=30)
     publish(project)

@@ -4,7 +4,7 @@ The loss is the mean entropy, less the entropy of the mean prediction, plus β t
 cross-entropy against pseudo-labels. Those come from class centroids, found again in each epoch.
 
 `shot+` adds what the default method has and SHOT lacks: its strong views, its batches that are
-half replayed, its cross-entropy on that half, and its lower rate in a short round.
+half replayed, and its cross-entropy on that half. A short round has a lower rate.
 """
 
 from collections.abc import Callable
@@ -14,11 +14,17 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from edgecdl.methods.jobs import AdaptJob
-from edgecdl.methods.ldaucid_plus import damping
-from edgecdl.methods.training import SMOOTHING, Trainer, batches, replay_batches, steps_per_epoch
+from edgecdl.methods.training import (
+    ClassLoss,
+    Trainer,
+    batches,
+    steps_per_epoch,
+    weighted_batches,
+)
 from tools.baselines.tent import entropy
 
 _BETA = 0.3
+_SETTLING_STEPS = 100
 
 
 def adapt(job: AdaptJob) -> None:
@@ -33,18 +39,21 @@ def adapt(job: AdaptJob) -> None:
 def adapt_with_replay(job: AdaptJob) -> None:
     trainer, styles = Trainer(job.model, job.config.training), job.config.ldaucid_plus
     size = max(2, job.config.adapt.batch_size // 2)
-    replay_order = replay_batches(job.replay_weights, size)
+    replay_loss = ClassLoss(job.model.head, job.replay.labels)
+    replay_order = weighted_batches(job.replay_weights, size)
 
     def forward(batch: Tensor) -> tuple[Tensor, Tensor | float]:
         views = trainer.strong_view(job.images[batch], styles.styles)
         if not len(replay := job.replay[next(replay_order)]):
             return job.model.head(trainer.embed_sparsely(views)), 0.0
-        views = torch.cat([views, trainer.strong_view(replay.images, styles.replay_styles)])
-        own, replayed = job.model.head(trainer.embed_sparsely(views)).tensor_split([len(batch)])
-        return own, cross_entropy(replayed, replay.labels.to(own.device), label_smoothing=SMOOTHING)
+        views = torch.cat([views, trainer.strong_view(replay.images, styles.styles)])
+        own, replayed = trainer.embed_sparsely(views).tensor_split([len(batch)])
+        return job.model.head(own), replay_loss(replayed, replay.labels, replay.confidence)
 
     steps = job.config.adapt.epochs * steps_per_epoch(len(job.images), size)
-    _train(job, trainer, size, job.config.adapt.rate * damping(steps), forward)
+    _train(
+        job, trainer, size, job.config.adapt.rate * min(1, steps / _SETTLING_STEPS) ** 0.5, forward
+    )
 
 
 def _train(

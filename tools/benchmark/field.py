@@ -26,7 +26,11 @@ _LEGEND = (
     "Test scores in % after the last round. Methods of `learn`, such as `duct+`, have every label; "
     "the others have the first domain's. Only this project's own methods run behind the gate."
 )
-_FIGURES = {"accuracy": "Accuracy", "balanced": "Balanced accuracy"}
+_FIGURES = {
+    "accuracy": "Accuracy",
+    "balanced": "Balanced accuracy",
+    "calibration_error": "Calibration error (ECE)",
+}
 
 _Results = dict[str, dict[str, list[Run]]]  # each seed's run, by suite and then by column
 
@@ -38,6 +42,8 @@ _Results = dict[str, dict[str, list[Run]]]  # each seed's run, by suite and then
 @click.option("-m", "--method", "labels", multiple=True, default=_METHODS, help="May be repeated.")
 @click.option("-s", "--seed", "seeds", type=int, multiple=True, default=[0], help="Likewise.")
 @click.option("--answers", type=click.IntRange(1), help="Then answer so many in each new domain.")
+@click.option("--random-answers", is_flag=True, help="Also try as many random questions.")
+@click.option("--try-refused", is_flag=True, help="Score refused rounds too, with the gate off.")
 def main(
     root: Path,
     out: Path,
@@ -45,6 +51,8 @@ def main(
     labels: list[str],
     seeds: list[int],
     answers: int | None,
+    random_answers: bool,
+    try_refused: bool,
     device: str | None,
     **options: Any,
 ) -> None:
@@ -53,7 +61,12 @@ def main(
     The answers follow the default unlabelled method's run, through `label export` and `import`.
     """
     runners = {
-        name: Runner(open_setting(root / name, domains, out / name, **options), out / name, device)
+        name: Runner(
+            open_setting(root / name, domains, out / name, **options),
+            out / name,
+            device,
+            try_refused,
+        )
         for name, domains in SUITES.items()
         if name in suites or not suites
     }
@@ -64,7 +77,10 @@ def main(
         columns = [[runner.run(label, seed) for seed in seeds] for label in labels]
         if answers:
             default = runner.setting.config.adapt.method
-            columns.append([runner.run_with_answers(default, seed, answers) for seed in seeds])
+            columns += [
+                [runner.run_with_answers(default, seed, answers, chosen) for seed in seeds]
+                for chosen in ((True, False) if random_answers else (True,))
+            ]
         results[name] = {runs[0].method: runs for runs in columns}
     listed = {
         name: [run.model_dump() for runs in columns.values() for run in runs]
@@ -78,6 +94,7 @@ def main(
 def report(results: _Results) -> str:
     parts = [_LEGEND]
     parts += [f"## {title}\n\n{_table(results, figure)}" for figure, title in _FIGURES.items()]
+    parts.append(f"## Safety\n\n{_safety(results)}")
     if rows := list(_refusals(results)):
         header = ["refused round", "method", "seed", "domain", "as it stayed", "if accepted"]
         parts.append(f"## Refused rounds: accuracy / balanced\n\n{markdown_table(header, rows)}")
@@ -98,6 +115,28 @@ def _table(results: _Results, figure: str) -> str:
     rows["mean of labelled domains"] = _means(labelled)
     cells = [[name, *(f"{100 * share:.1f}" for share in row)] for name, row in rows.items()]
     return markdown_table(["domain", *next(iter(results.values()))], cells)
+
+
+def _safety(results: _Results) -> str:
+    """Give the worst loss on a domain against the first model, and how the intervals held."""
+    rows = []
+    for method in next(iter(results.values())):
+        runs = [run for columns in results.values() for run in columns[method]]
+        losses = (
+            run.stages[0].accuracy[domain] - stage.accuracy[domain]
+            for run in runs
+            for stage in run.stages
+            for domain in range(stage.seen)
+        )
+        held = [
+            interval[0] <= accuracy <= interval[1]
+            for run in runs
+            for stage in {stage.version: stage for stage in run.stages}.values()
+            for interval, accuracy in zip(stage.intervals, stage.accuracy, strict=True)
+            if interval
+        ]
+        rows.append([method, f"{100 * max(losses):.1f}", f"{sum(held)} of {len(held)}"])
+    return markdown_table(["method", "worst loss", "intervals that hold the test accuracy"], rows)
 
 
 def _means(rows: dict[str, list[float]]) -> list[float]:

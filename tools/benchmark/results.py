@@ -10,6 +10,8 @@ class Scores(Record):
 
     accuracy: list[float]
     balanced: list[float]  # the mean of the classes' recalls
+    calibration_error: list[float]
+    intervals: list[tuple[float, float] | None]  # that the project prints, from its guard images
 
 
 class Stage(Scores):

@@ -3,6 +3,7 @@
 Each round runs in a copy of the project as the last one left it, since a library outlasts `revert`.
 """
 
+import random
 import shutil
 import time
 from collections.abc import Callable
@@ -34,6 +35,7 @@ class Runner:
     setting: Setting
     folder: Path
     device: str | None
+    try_refused: bool = False  # run a refused round again with no gate, and score that too
 
     def check(self, label: str) -> None:
         known = dict.fromkeys([NO_ADAPTATION, *methods.ADAPT, *methods.LEARN, *POOLED])
@@ -53,14 +55,17 @@ class Runner:
                 line.advance(seen + len(new), partial(self._round, _method(label), new, seed))
         return line.run()
 
-    def run_with_answers(self, label: str, seed: int, count: int) -> Run:
-        """Go on from a finished run: for each new domain in turn, answer `count` questions."""
+    def run_with_answers(self, label: str, seed: int, count: int, chosen: bool = True) -> Run:
+        """Go on from a finished run: for each new domain in turn, answer `count` questions.
+
+        Unless they are `chosen`, they are about images drawn at random.
+        """
         domains, finished = self.setting.suite.domains, self.run(label, seed)
-        line = self._line(f"{label}, {count} answers", label, seed)
+        line = self._line(f"{label}, {count}{'' if chosen else ' random'} answers", label, seed)
         with sole_writer(line.folder):
             line.branch(self._line(label, label, seed))
             for domain in domains[1 + len(line.run().stages) - len(finished.stages) :]:
-                line.advance(len(domains), partial(self._answer, domain, count, seed))
+                line.advance(len(domains), partial(self._answer, domain, count, chosen, seed))
         return line.run()
 
     def copy_source(self, folder: Path, seed: int) -> Project:
@@ -74,9 +79,14 @@ class Runner:
             project.evaluate(write_listing(suite.scored(name), listing), device=self.device)
             for name in suite.domains
         ]
+        guard = project.versions.record(project.existing()).round.guard
         return Scores(
             accuracy=[result.accuracy for result in found],
             balanced=[result.balanced_accuracy for result in found],
+            calibration_error=[result.calibration_error for result in found],
+            intervals=[
+                (own.low, own.high) if own else None for own in map(guard.get, suite.domains)
+            ],
         )
 
     def _source(self, seed: int) -> "_Line":
@@ -98,9 +108,11 @@ class Runner:
             method = POOLED.get(method, method)
             project.learn(listing, domains[-1], method=method, device=self.device, seed=seed)
 
-    def _answer(self, domain: str, count: int, seed: int, project: Project) -> None:
+    def _answer(self, domain: str, count: int, chosen: bool, seed: int, project: Project) -> None:
         entries, folder = self.setting.suite.train(domain), project.folder / f"ask {domain}"
         paths, options = [entry.path for entry in entries], {"device": self.device, "seed": seed}
+        if not chosen:
+            paths = random.Random(seed).sample(paths, min(count, len(paths)))
         export_labels(project, folder, paths, domain=domain, count=count, random=0, **options)
         answer(folder, entries)
         import_labels(project, folder, **options)
@@ -143,7 +155,7 @@ class _Line:
             self._save(other.run().stages)
 
     def advance(self, seen: int, step: Callable[[Project], None]) -> None:
-        """Add a stage. If the gate refuses it, also run it with no gate, and score that."""
+        """Add a stage."""
         stages, before = self.run().stages, self.project()
         project = self._copy(f"project-{len(stages) + 1}", self.config)
         refused, if_accepted, started = [], None, time.monotonic()
@@ -152,7 +164,7 @@ class _Line:
         except RefusedError as error:
             refused = error.refusal.reasons
         seconds, version = time.monotonic() - started, project.existing()
-        if refused:
+        if refused and self.runner.try_refused:
             ungated = self._copy("ungated", self.config.override(gate={"enabled": False}))
             step(ungated)
             if_accepted = self.runner.score(ungated)
@@ -160,8 +172,7 @@ class _Line:
         unchanged = stages and stages[-1].version == version
         scores = stages[-1] if unchanged else self.runner.score(project)
         stage = Stage(
-            accuracy=scores.accuracy,
-            balanced=scores.balanced,
+            **scores.model_dump(include=set(Scores.model_fields)),
             seen=seen,
             version=version,
             refused=refused,

@@ -8,22 +8,23 @@ import logging
 from pathlib import Path
 
 from edgecdl.store.migrations.images import move_images
-from edgecdl.store.migrations.settings import migrate_settings
+from edgecdl.store.migrations.settings import drop_retired_settings, migrate_settings
 from edgecdl.store.versions import ORIGIN, Foundation, Versions
 from edgecdl_runtime.system.files import sole_writer, write_atomically
 
 _log = logging.getLogger(__name__)
+_SCHEMA = Foundation.model_fields["schema_number"].default
 
 
 def migrate(store: Path, settings: Path) -> None:
-    if Versions(store).origin.schema_number > 1:
+    if Versions(store).origin.schema_number == _SCHEMA:
         return
     with sole_writer(store):
         versions = Versions(store)
-        if versions.origin.schema_number > 1:
-            return
-        _log.warning("upgrading %s: its images move to a library, which keeps all from now", store)
-        migrate_settings(settings)
-        move_images(store, versions)
+        drop_retired_settings(settings)
+        if versions.origin.schema_number == 1:
+            _log.warning("upgrading %s: its images move to a library, which keeps them all", store)
+            migrate_settings(settings)
+            move_images(store, versions)
         origin = Foundation(backbone=versions.backbone, pretrained=versions.origin.pretrained)
         write_atomically(store / ORIGIN, origin.to_json())

@@ -1,14 +1,21 @@
-"""Schema 1 wrote every default into `edgecdl.toml`, where it would hold off any better one."""
+"""Bring `edgecdl.toml` up to date.
 
+Schema 1 wrote every default into it, where it would hold off any better one.
+"""
+
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from edgecdl.config import Config, Memory, default_line
+from edgecdl.config import Config, Section, default_line, read_toml
 from edgecdl_runtime.system.files import remove_partial_files, write_atomically
 
+_log = logging.getLogger(__name__)
+_RETIRED = {"ldaucid_plus.witness": 0.4, "ldaucid_plus.replay_styles": 0.3, "gate.min_breadth": 0.6}
 _DEFAULTS: dict[str, Any] = {
     "exchange": "exchange",
     "training": {
@@ -49,17 +56,14 @@ _DEFAULTS: dict[str, Any] = {
     "ldaucid_plus": {
         "rate_boost": 2.0,
         "neighbours": 10,
-        "witness": 0.4,
         "balance": 0.6,
         "styles": 0.4,
-        "replay_styles": 0.3,
     },
     "gate": {
         "enabled": True,
         "adapt_risk": 0.01,
         "learn_risk": 0.005,
         "min_images": 32,
-        "min_breadth": 0.6,
     },
     "memory": {
         "replay_per_class": 25,
@@ -91,9 +95,27 @@ def migrate_settings(path: Path, *, only_if_complete: bool = False) -> None:
     header, lines = "", []
     for line in path.read_text(encoding="utf-8-sig").splitlines(keepends=True):
         header = line if line.lstrip().startswith("[") else header
-        lines.append(_commented(line) if _sets_a_default(header, line) else line)
+        lines.append(_commented(header, line) if _sets_a_default(header, line) else line)
+    _rewrite(path, "".join(lines))
+
+
+def drop_retired_settings(path: Path) -> None:
+    """Remove the keys of rules that are gone, and the comments that showed their defaults."""
+    document = read_toml(path)
+    before = document.as_string()
+    for name, default in _RETIRED.items():
+        section, key = name.split(".")
+        table = document.get(section)
+        if isinstance(table, dict) and (value := table.pop(key, default)) != default:
+            _log.warning("%s = %s is removed from %s: its rule is gone", name, value, path)
+    keys = "|".join(name.split(".")[1] for name in _RETIRED)
+    if (text := re.sub(rf"(?m)^# ({keys}) = .*\n", "", document.as_string())) != before:
+        _rewrite(path, text)
+
+
+def _rewrite(path: Path, text: str) -> None:
     remove_partial_files(path.resolve().parent)
-    write_atomically(path.resolve(), "".join(lines).encode(), path.stat().st_mode & 0o777)
+    write_atomically(path.resolve(), text.encode(), path.stat().st_mode & 0o777)
 
 
 def _sets_a_default(header: str, line: str) -> bool:
@@ -104,10 +126,12 @@ def _sets_a_default(header: str, line: str) -> bool:
     return bool(values) and all(pair in _leaves(_DEFAULTS).items() for pair in values.items())
 
 
-def _commented(line: str) -> str:
-    """A comment shows the present default, where that has changed."""
-    if line.startswith("replay_per_class"):
-        return f"# {default_line(Memory(), 'replay_per_class')}\n"
+def _commented(header: str, line: str) -> str:
+    """A comment shows the present default."""
+    name, key = header.partition("]")[0].strip(" ["), line.partition("=")[0].strip()
+    section = getattr(Config(), name, None)
+    if isinstance(section, Section) and getattr(section, key, None) != _DEFAULTS[name].get(key):
+        return f"# {default_line(section, key)}\n"
     return f"# {line}"
 
 

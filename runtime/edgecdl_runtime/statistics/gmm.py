@@ -20,7 +20,7 @@ Floats = NDArray[np.floating[Any]]
 
 _PRIOR_COUNT = 10  # images' worth of weight that the pooled variance has in each class
 _MIN_VARIANCE = 1e-8
-_FLAGGED = 0.02  # of a small sample, so that at most about 5% of a domain is called unknown
+_FLAGGED = 0.03  # of a small sample, so that at most about 5% of a domain is called unknown
 
 
 class Gmm(Record):
