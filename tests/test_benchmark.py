@@ -15,6 +15,15 @@ from tools.benchmark.__main__ import main
 from tools.benchmark.results import Run, Stage
 
 
+def scores(row):
+    return {
+        "accuracy": row,
+        "balanced": row,
+        "calibration_error": row,
+        "intervals": [None] * len(row),
+    }
+
+
 @pytest.fixture(scope="module")
 def arguments(tmp_path_factory):
     root = tmp_path_factory.mktemp("suite")
@@ -23,6 +32,7 @@ def arguments(tmp_path_factory):
         write_domain(root / name / "test", 9 - seed, per_class=8, light=light)
     weights = write_weights(root / "weights.safetensors", "test_resnet")
     small = f"--backbone test_resnet --image-size {SIZE} --set learn.epochs=5 --set adapt.epochs=1"
+    small += " --set teacher.model='none'"
     return [root, "day", "dusk", "--weights", weights, *small.split()]
 
 
@@ -33,7 +43,7 @@ def call(command, *arguments):
 def test_the_figures_match_a_hand_computed_case():
     matrix = [[0.9, 0.8, 0.1], [1.0, 0.7, 0.2], [0.6, 0.5, 0.7]]
     stages = [
-        Stage(seen=seen, version=seen, refused=[], seconds=1, accuracy=row, balanced=row)
+        Stage(seen=seen, version=seen, refused=[], seconds=1, **scores(row))
         for seen, row in enumerate(matrix, 1)
     ]
     run = Run(method="any", seed=0, stages=stages)
@@ -107,13 +117,21 @@ def test_the_field_benchmark_scores_answers_and_refused_rounds_from_one_source(
     monkeypatch.setattr("edgecdl.rounds.gate.judge_stream", lambda *_: ["No."])
     chosen = "--suite street -m none -m roid -m ldaucid+ -m ldaucid+:gate.enabled=false --answers 9"
     out = tmp_path / "out"
-    page = call(field.main, tmp_path / "data", *arguments[3:], *chosen.split(), "--out", out).stdout
+    page = call(
+        field.main,
+        tmp_path / "data",
+        *arguments[3:],
+        *chosen.split(),
+        "--try-refused",
+        "--out",
+        out,
+    ).stdout
     runs = json.loads((out / "results.json").read_text())["street"]
     assert all(run["stages"][0] == runs[0]["stages"][0] for run in runs)
     none, roid, refused, ungated, answered = (run["stages"][-1] for run in runs)
     assert (roid["refused"], refused["refused"]) == ([], ["No."])
     assert refused["accuracy"] == none["accuracy"]
-    assert refused["if_accepted"] == {key: ungated[key] for key in ("accuracy", "balanced")}
+    assert refused["if_accepted"] == {key: ungated[key] for key in scores([])}
     project = Project(out / "street/runs/ldaucid+, 9 answers-0/project-3")
     files = (arguments[0] / "dusk/train").rglob("*.png")
     truth = {key_of(path): path.parent.name for path in files}

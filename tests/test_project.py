@@ -60,9 +60,10 @@ def test_learning_a_domain_again_does_not_grow_the_model(project, tmp_path):
 
 def test_guard_images_never_enter_training(project, day):
     guard = sets_of(project).guard()
-    assert guard.labels.bincount().tolist() == [4, 4, 4]
-    assert project.log()[0].round.images == 90 - 12
-    assert project.adapt(day, "again", method="ldaucid").round.images <= 90 - 12
+    reserved = int(sets_of(project).reserved(sets_of(project).images(project.catalogue())).sum())
+    assert 4 <= guard.labels.bincount().min() <= guard.labels.bincount().max() <= 15
+    assert project.log()[0].round.images == 90 - reserved
+    assert project.adapt(day, "again", method="ldaucid").round.images <= 90 - reserved
     assert not Lookalikes(guard.images).of(sets_of(project).replay(Memory()).data.images).any()
 
 

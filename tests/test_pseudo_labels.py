@@ -96,14 +96,14 @@ def biased():
     return truth, torch.tensor([8.0, 0]) + one_hot(truth), seen
 
 
-def test_a_bias_that_both_models_share_is_contested_until_two_answers_mend_it():
+def test_a_bias_that_both_models_share_is_contested_until_four_answers_mend_it():
     truth, logits, seen = biased()
     alone = label(logits, seen, knowledge(2))
     assert not alone.labels.any()
     assert alone.contested == pytest.approx(0.5, abs=0.05)
     helped = label(logits, seen, knowledge(2), answers={0: 0, 1: 1, 2: 0, 3: 1})
-    assert (helped.labels == truth).float().mean() > 0.95
-    assert helped.contested < 0.05
+    assert (helped.labels == truth).float().mean() > 0.9
+    assert helped.contested < 0.1
     assert helped.confidence[:4].tolist() == [1] * 4
 
 

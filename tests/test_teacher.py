@@ -8,12 +8,14 @@ import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download
 
-from edgecdl import Project, RefusedError
+from edgecdl import Project, RefusedError, methods
 from edgecdl.config import DEFAULT_TEACHER
+from edgecdl.methods.pseudo_labels import PseudoLabels
 from edgecdl.model.teacher import Teacher, load_teacher
+from edgecdl.rounds import teaching
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.frames.images import prepare
-from tests.support import SIZE, configure, roles, run, write_weights
+from tests.support import CLASSES, SIZE, configure, labels_of, roles, run, write_weights
 
 DATA = Path(os.environ.get("EDGECDL_DATA", "no data"))
 
@@ -84,3 +86,14 @@ def test_siglip_from_a_file_reads_names_and_keeps_office_photos_out(tmp_path):
     with pytest.raises(RefusedError, match="look like none of the classes") as caught:
         project.adapt(junk, "knocked")
     assert caught.value.refusal.round.teacher == file.name
+
+
+def test_a_persons_label_stands_when_its_image_comes_in_a_stream(project, day, monkeypatch):
+    jobs, wrong = [], PseudoLabels.unaided
+    monkeypatch.setattr(teaching, "pseudo_labels", lambda seen, *_: wrong(-seen.logits))
+    monkeypatch.setitem(methods.ADAPT, "ldaucid+", jobs.append)
+    project.adapt(day, "again")
+    given, (job,) = labels_of(project), jobs
+    assert [CLASSES[label] for label in job.labels] == [
+        given[key] for key in job.images.keys.tolist()
+    ]

@@ -34,7 +34,7 @@ def test_a_class_of_few_images_must_be_learnt_with_room_to_spare():
     head.set_rows("", torch.arange(2), torch.eye(2))
     loss, between = ClassLoss(head, labels), torch.full((1, 2), 0.5**0.5)
     common, rare = (loss(between, torch.tensor([label]), torch.ones(1)) for label in (0, 1))
-    assert rare - common == pytest.approx(0.95 * (12 / 8 - 12 / 80))
+    assert (rare - common).item() == pytest.approx(0.95 * (12 / 8 - 12 / 80))
 
 
 @pytest.mark.parametrize("corner", [(0, 0), (0, 58), (58, 0), (58, 58), (0, 29)])

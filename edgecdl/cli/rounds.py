@@ -90,7 +90,7 @@ def run_round(run: Callable[[], Version], as_json: bool, project: Path = Path())
         raise click.exceptions.Exit(REFUSED) from None
     made = version.round
     lines = [f"Version {version.number} is current{_work(made)}", *_notes(made)]
-    lines += [*_effect(made, project), _guard(version)]
+    lines += [*_effect(version, project), _guard(version)]
     show(as_json, _describe(version), "\n".join(lines))
 
 
@@ -103,27 +103,26 @@ def _refused(refusal: Refusal, project: Path) -> Iterator[str]:
     yield from (f"- {reason}" for reason in refusal.reasons)
     yield from _remarks(made)
     if made.needs_labels:
-        yield f"Its images are kept. Answer a few questions: {ask_command(made.domain, project)}"
-    if made.kind == "learn":
+        yield f"Answer a few questions: {ask_command(refusal, project)}"
+    if made.kind == "learn" and not made.dropped_labels:
         yield (
             f"Its new labels are kept, and join the next labelled round on {made.domain}; if they "
             "are wrong, correct them or `edgecdl forget` their images."
         )
 
 
-def _effect(made: Round, project: Path) -> Iterator[str]:
-    if not (effect := made.effect):
+def _effect(version: Version, project: Path) -> Iterator[str]:
+    if not (effect := version.round.effect):
         return
     if effect.foreign:
         yield f"It set aside {effect.foreign} images that look like none of the classes."
-    changed = f"It changed {effect.changed:.1%} of the predictions on {effect.images} images."
-    if not effect.changed:
-        yield changed
-    elif effect.gain.count:
-        yield f"{changed} Gain: {describe_gain(effect.gain)}."
-    else:
-        command = ask_command(made.domain, project, to_check=True)
-        yield f"{changed} Whether that helped is unverified; to find out: {command}"
+    if effect.images:
+        yield f"It changed {effect.changed:.1%} of the predictions on {effect.images} images."
+    if effect.gain.count:
+        yield f"Gain: {describe_gain(effect.gain)}."
+    if effect.gain.low < 0 < effect.gain.high:
+        command = ask_command(version, project, to_check=True)
+        yield f"Whether that helped is unverified; to find out: {command}"
 
 
 def _work(made: Round) -> str:
@@ -174,7 +173,7 @@ def _describe(entry: Version | Refusal, project: Path = Path()) -> dict[str, obj
         "parent": entry.parent,
         "reasons": entry.reasons if isinstance(entry, Refusal) else [],
         "outcome": _verdict(entry),
-        "next": ask_command(entry.round.domain, project) if entry.round.needs_labels else None,
+        "next": ask_command(entry, project) if entry.round.needs_labels else None,
         "guard_accuracy": entry.guard_accuracy,
         **accepted,
         **entry.round.model_dump(),

@@ -145,8 +145,10 @@ def _first_devices(project: Project) -> set[str]:
 def _labelling_advice(project: Project, domain: str) -> str | None:
     own = [entry for entry in project.versions.history() if entry.round.domain == domain]
     refusals = list(takewhile(lambda entry: isinstance(entry, Refusal), reversed(own)))
-    command = ask_command(domain, project.folder)
-    if refusals and refusals[0].round.needs_labels:
+    if not refusals:
+        return None
+    command = ask_command(refusals[0], project.folder)
+    if refusals[0].round.needs_labels:
         return f"{domain} needs labels. Answer a few questions: {command}"
     if len(refusals) < project.config.cycle.refusals:
         return None

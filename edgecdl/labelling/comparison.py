@@ -57,6 +57,8 @@ def check(questions: Questions, answers: Mapping[int, str], naming: Naming) -> C
         for key, pair in compared.predictions.items()
         if key in answers
     ]
+    if not hits:
+        return None
     wins = sum(after and not before for before, after in hits)
     losses = sum(before and not after for before, after in hits)
     found = gain(compared.changed, wins, losses, len(hits))

@@ -10,4 +10,4 @@ ADAPT: dict[str, Callable[[AdaptJob], None]] = {
     "ldaucid+": ldaucid_plus.adapt,
     "ldaucid": ldaucid.adapt,
 }
-TAUGHT = {"ldaucid+"}  # for the others, only the gate consults the teacher
+TAUGHT = {"duct+", "ldaucid+"}  # those that train on pseudo-labels

@@ -20,7 +20,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 from edgecdl.config import Config
 from edgecdl.data.sets import Labelled
 from edgecdl.methods.jobs import Expert, LearnJob
-from edgecdl.methods.training import Trainer, batches, steps_per_epoch
+from edgecdl.methods.training import Trainer, batches, steps_for, steps_per_epoch
 from edgecdl.model.backbone import Weights
 from edgecdl.model.head import Head, cosine_logits
 from edgecdl.model.student import Model
@@ -65,7 +65,7 @@ def train_expert(job: LearnJob, labels: Tensor, data: Labelled) -> tuple[Expert,
         return cross_entropy(cosine_logits(embeddings, rows), targets[batch])
 
     groups = [trainer.backbone_group(config.learn.rate), ([rows], config.learn.head_rate)]
-    steps = config.learn.epochs * steps_per_epoch(len(data), config.learn.batch_size)
+    steps = steps_for(config.learn, len(data), config.learn.batch_size)
     trainer.minimise("training the expert", loss_at, groups, steps)
 
     weight = config.duct.merge

@@ -52,5 +52,5 @@ def gain(changed: float, wins: int, losses: int, checked: int) -> Estimate:
 def describe_gain(found: Estimate) -> str:
     return (
         f"{100 * found.value:+.1f} points (90% interval {100 * found.low:+.1f} to "
-        f"{100 * found.high:+.1f}), by people's labels of {found.count} changed images"
+        f"{100 * found.high:+.1f}), by people's labels of {found.count} of the changed images"
     )

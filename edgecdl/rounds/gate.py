@@ -4,7 +4,7 @@ Each rule returns its reasons for refusing, in plain words. Invariants:
 
 - A domain is compared with its best score so far, so small losses cannot add up.
 - A candidate's confidence is never evidence in its favour.
-- A stream whose labels are in doubt is not trained on: a person is asked.
+- A stream whose labels are in doubt is not trained on until a person has been asked.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,5 +1,6 @@
 """The record of each round: how it ran, and the version or the refusal that it ended in."""
 
+import re
 import shlex
 from datetime import datetime, timezone
 from pathlib import Path
@@ -101,11 +102,18 @@ def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-def ask_command(domain: str, folder: Path = Path(), *, to_check: bool = False) -> str:
-    """Return the command that asks a person about a domain of the project in `folder`."""
-    counts = "-n 0 --changed 20" if to_check else "-n 30"
-    project = "" if folder == Path() else f" --project {shlex.quote(str(folder))}"
-    return f"edgecdl label export --domain {shlex.quote(domain)} {counts} -o to-label{project}"
+def ask_command(entry: Version | Refusal, project: Path = Path(), *, to_check: bool = False) -> str:
+    """Return the command that asks a person about a round's domain, into a folder of its own."""
+    domain, current = (
+        entry.round.domain,
+        entry.number if isinstance(entry, Version) else entry.parent,
+    )
+    counts = ["-n", "0", "--changed", "20"] if to_check else ["-n", "30"]
+    output = re.sub(r"\W+", "-", f"to-label-{domain}-{current}")
+    where = [] if project == Path() else ["--project", str(project)]
+    return shlex.join(
+        ["edgecdl", "label", "export", "--domain", domain, *counts, "-o", output, *where]
+    )
 
 
 class RefusedError(EdgecdlError):
@@ -117,5 +125,5 @@ class RefusedError(EdgecdlError):
 
     def __str__(self) -> str:
         made, reasons = self.refusal.round, " ".join(self.refusal.reasons)
-        remedy = f" Run: {ask_command(made.domain)}" if made.needs_labels else ""
+        remedy = f" In the project, run: {ask_command(self.refusal)}" if made.needs_labels else ""
         return f"the gate refused the candidate: {reasons}{remedy}"

@@ -39,6 +39,8 @@ def learn(candidate: Candidate, given: Images) -> Outcome:
     _check_new_classes(head, train)
     outcome = _train(candidate, data, train) if len(train) else _verify(candidate)
     held_out = int((~given.among(train.images)).sum())
+    if effect := outcome.effect:  # and the domain's other images that it did not train on
+        held_out += effect.images + effect.foreign - (outcome.trained - len(train))
     return replace(outcome, held_out=held_out, new_classes=added, edit=edit)
 
 
@@ -47,7 +49,8 @@ def _train(candidate: Candidate, data: Labelled, labelled: Labelled) -> Outcome:
     state, sets, request = candidate.state, candidate.sets, candidate.request
     guards = candidate.guards()
     own_guard = evidence.predict_guard(state, guards, request.domain)
-    guesses, teacher = _spread(candidate) if request.answers else (None, None)
+    spreads = request.answers and request.method in methods.TAUGHT
+    guesses, teacher = _spread(candidate) if spreads else (None, None)
     guessed = guesses.to_train() if guesses else labelled[:0]
     train = Labelled.join([labelled, guessed])
     foreign = guesses.foreign if guesses else guessed.images

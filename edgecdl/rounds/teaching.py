@@ -1,5 +1,6 @@
 """Consult the teacher about a domain's images. The library keeps each embedding."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -21,6 +22,7 @@ from edgecdl.model.teacher import Teacher
 from edgecdl.rounds.sets import Sets
 from edgecdl_runtime.frames.images import prepare
 
+_log = logging.getLogger(__name__)
 _BATCH = 16
 _MOST_ANSWERS = 1024  # the newest of a domain
 _PATTERNS = list(product((2, 4, 8, 16, 40, 160), (1, 3), ("nearest", "bicubic")))
@@ -37,8 +39,12 @@ class Teaching:
     ) -> PseudoLabels:
         """Label `images`, with the help of the answers that people have given for `domain`."""
         stream = self.stream(model, domain, images, embeddings, weights)
-        guessed = pseudo_labels(stream, self.knowledge(domain), self.config.ldaucid_plus)
-        return guessed[: len(images)]
+        whole = pseudo_labels(stream, self.knowledge(domain), self.config.ldaucid_plus)
+        guessed = whole[: len(images)]
+        known = self.sets.labelled(self.sets.items(images[self.sets.by_person(images)]))
+        own = images.among(known.images)  # a person's label stands, whenever it was given
+        guessed.labels[own], guessed.confidence[own], guessed.foreign[own] = known.labels, 1, False
+        return guessed
 
     def stream(
         self, model: Model, domain: str, images: Images, embeddings: Tensor, weights: Tensor
@@ -59,6 +65,8 @@ class Teaching:
 
     def knowledge(self, domain: str) -> Knowledge:
         examples = self.sets.examples(domain, self.config.teacher.examples)
+        if not len(examples):
+            _log.warning("the library keeps no labelled image, so the teacher has no examples")
         noise = self._noise() if self.config.gate.enabled else None  # or no image is set aside
         votes = self.teacher.name != NO_TEACHER
         return Knowledge(self.embed(examples.images), examples.labels, self._names(), noise, votes)

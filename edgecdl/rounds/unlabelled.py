@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+from torch import Tensor
+
 from edgecdl import methods
 from edgecdl.data.duplicates import one_of_each
 from edgecdl.data.sets import Images, Labelled
@@ -27,19 +29,28 @@ def adapt(candidate: Candidate, images: Images, field: Field) -> Outcome:
         return Outcome(config, reasons=reasons)
     candidate.take_number({})
     embeddings = embed_all(state.model, stream).cpu()
-    guessed = PseudoLabels.unaided(logits_from(state.model, embeddings))
-    before, teacher = guessed.labels, None
+    before = logits_from(state.model, embeddings).argmax(1)
     weights = field.weights(before)
-    if config.gate.enabled or request.method in methods.TAUGHT:
-        teaching = candidate.teaching()
-        guessed = teaching.label(state.model, request.domain, stream, embeddings, weights)
-        teacher = teaching.teacher.name
+    guessed, teacher = _label(candidate, stream, embeddings, weights)
     foreign = float(guessed.foreign.double().mean())
     if reasons := gate.judge_labels(foreign, guessed.doubt, config.gate):
         return Outcome(config, reasons=reasons, teacher=teacher, needs_labels=True)
+    if reasons := gate.judge_size(int((~guessed.foreign).sum()), config.gate):
+        return Outcome(config, reasons=reasons, teacher=teacher)
     guesses = Guesses.hold_back(candidate, stream, guessed, before, weights)
     field = field.beside(embeddings, before)
     return replace(_train(candidate, images, guesses, field), teacher=teacher)
+
+
+def _label(
+    candidate: Candidate, stream: Images, embeddings: Tensor, weights: Tensor
+) -> tuple[PseudoLabels, str | None]:
+    """Also return the teacher's name, if the method or the gate needs one."""
+    model, request = candidate.state.model, candidate.request
+    if not (request.config.gate.enabled or request.method in methods.TAUGHT):
+        return PseudoLabels.unaided(logits_from(model, embeddings)), None
+    teaching = candidate.teaching()
+    return teaching.label(model, request.domain, stream, embeddings, weights), teaching.teacher.name
 
 
 def _train(candidate: Candidate, given: Images, guesses: Guesses, field: Field) -> Outcome:

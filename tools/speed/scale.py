@@ -46,7 +46,7 @@ def main(
         shutil.rmtree(folder := out / str(count), ignore_errors=True)
         first = write_crops(labelled, folder / "first", count)
         second = write_crops(unlabelled, folder / "second", count)
-        project = Project.init(folder / "project", BACKBONE, image_size)
+        project = Project.init(folder / "project", BACKBONE, image_size, teacher="none")
         small = write_crops(unlabelled, folder / "small", _SMALL)
         where, model = ["--project", project.folder], folder / "model.onnx"
         options = ["--epochs", epochs, *where]
