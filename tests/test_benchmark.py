@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from edgecdl import Project, methods
 from tests.support import SIZE, key_of, labels_of, write_domain, write_weights
-from tools import backbones, hostile, recurring, unknown
+from tools import backbones, hostile, labelling, recurring, unknown
 from tools.baselines.roid import image_weights
 from tools.baselines.shot import nearest_centroid
 from tools.benchmark import field
@@ -114,7 +114,7 @@ def test_the_field_benchmark_scores_answers_and_refused_rounds_from_one_source(
 ):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/street").symlink_to(arguments[0])
-    monkeypatch.setattr("edgecdl.rounds.gate.judge_stream", lambda *_: ["No."])
+    monkeypatch.setattr("edgecdl.rounds.gate.judge_changes", lambda *_: ["No."])
     chosen = "--suite street -m none -m roid -m ldaucid+ -m ldaucid+:gate.enabled=false --answers 9"
     out = tmp_path / "out"
     page = call(
@@ -138,6 +138,10 @@ def test_the_field_benchmark_scores_answers_and_refused_rounds_from_one_source(
     assert len(labels_of(project).items() & truth.items()) == 9
     assert f"| street/dusk | {100 * none['accuracy'][1]:.1f} |" in page
     assert f"{100 * answered['balanced'][1]:.1f} |" in page.split("## Balanced")[1]
+    options = ["--suite", "street", "--out", out]
+    table = call(labelling.main, tmp_path / "data", *arguments[3:], *options).stdout
+    rows = {line.split("|")[1].strip(): line.split("|")[2:] for line in table.splitlines()[2:]}
+    assert rows["default"] != rows["_SPREAD = 0"]
 
 
 def test_roid_weighs_sure_and_unusual_images_most_and_drops_the_usual_ones():
@@ -150,7 +154,7 @@ def test_hostile_streams_and_recurring_rounds_are_tabulated(arguments, tmp_path)
     foreign = write_domain(tmp_path / "foreign", seed=3, classes=["blank"])
     table = call(hostile.main, *arguments, "--foreign", foreign, "--out", tmp_path / "out").stdout
     assert "| dusk, twenty images | 20 | refused |" in table
-    assert len(table.splitlines()) == 2 + 12
+    assert len(table.splitlines()) == 2 + 10
     table = call(recurring.main, *arguments, "--rounds", 5, "--out", tmp_path / "out").stdout
     assert [line.split()[1] for line in table.splitlines()[2:]] == ["2", "4", "5"]
 

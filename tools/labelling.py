@@ -82,11 +82,12 @@ class Case:
                 yield Case(self.stream[rows], self.truth[rows], self.knowledge)
 
 
-def read_case(project: Project, folder: Path) -> Case:
+def read_case(project: Project, folder: Path, teacher: str | None) -> Case:
     arrivals = read_labelled(project, folder, "stream")
     state, sets = open_version(project, 1, arrivals.pictures)
     model, images = state.model, Images.at(arrivals.pictures, arrivals.keys)
-    teaching = Teaching(open_teacher(project, project.config), sets, project.config)
+    config = project.config.override(teacher={"model": teacher})
+    teaching = Teaching(open_teacher(project, config), sets, config)
     stream = teaching.stream(model, "", images, embed_all(model, images), torch.ones(len(images)))
     truth = [model.head.classes.index(arrivals.origins[key].label) for key in arrivals.keys]
     return Case(stream, torch.tensor(truth), teaching.knowledge(""))
@@ -99,7 +100,7 @@ def score(cases: list[Case], skewed: list[Case], change: Mapping[str, float]) ->
     )
     with ExitStack() as patches:
         for module in _MODULES:
-            for name in change.keys() & vars(module).keys():
+            for name in filter(str.isupper, change.keys() & vars(module).keys()):
                 patches.enter_context(patch.object(module, name, change[name]))
         fresh = {id(case.knowledge): replace(case.knowledge) for case in cases}  # it caches
         cases, skewed = (
@@ -124,15 +125,27 @@ def _answered(case: Case, config: Config, seed: int) -> tuple[float, float, floa
 @click.command(cls=Tool)
 @click.argument("root", type=PATH)
 @shared_options
-def main(root: Path, out: Path, device: str | None, **options: Any) -> None:
+@click.option("--suite", "suites", type=click.Choice(list(SUITES)), multiple=True)
+@click.option("--teacher", help="Label with another, or with none.")
+def main(
+    root: Path,
+    out: Path,
+    suites: list[str],
+    teacher: str | None,
+    device: str | None,
+    **options: Any,
+) -> None:
     """Label the field suites' new domains from their source models. --out is the benchmark's."""
     cases = []
-    for name, domains in SUITES.items():
+    for name in suites or SUITES:
+        domains = SUITES[name]
         runner = Runner(
             open_setting(root / name, domains, out / name, **options), out / name, device
         )
         project = runner.copy_source(out / name / "labelling", 0)
-        cases += [read_case(project, root / name / domain / "train") for domain in domains[1:]]
+        cases += [
+            read_case(project, root / name / domain / "train", teacher) for domain in domains[1:]
+        ]
     draw = random.Random(0)
     skewed = [part for case in cases for _ in range(3) for part in case.skewed(draw)]
     changes = [{}, *({name: value} for name, values in _VARIANTS.items() for value in values)]
