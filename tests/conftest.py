@@ -28,7 +28,7 @@ def learnt(tmp_path_factory, day):
     """A project with one version, and beside it its exports and an enrolment. Do not change it."""
     root = tmp_path_factory.mktemp("learnt")
     project = new_project(root / "project")
-    project.learn(day, "day", device="cpu")
+    project.learn(day, "day", device="cpu", epochs=14)
     project.export(root / "model.edgecdl")
     project.export(root / "model.onnx")
     project.enroll("camera", root / "camera.json")

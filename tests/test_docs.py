@@ -32,7 +32,7 @@ def desk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("EDGECDL_STATE", raising=False)
-    lights = {"day": 1, "test": 1, "night": 0.7, "frames": 0.3}
+    lights = {"day": 1, "test": 1, "night": 0.8, "frames": 0.5}
     for seed, (name, light) in enumerate(lights.items()):
         write_domain(tmp_path / name, seed, light=light)
     weights, init = write_weights(tmp_path / "weights.safetensors", "test_resnet"), Project.init

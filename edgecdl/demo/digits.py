@@ -19,17 +19,17 @@ _TRAIN, _TEST = 600, 400
 
 
 def write_digits(root: Path) -> None:
-    """Write `root/<domain>/{train,test}/<digit>/`. Night training images get no class folders."""
+    """Write `root/<domain>/{train,test}/<digit>/`."""
     random = np.random.default_rng(0)
     count = _TRAIN + _TEST
     images, labels = mnist_data()
     day, night = random.permutation(len(labels))[: 2 * count].reshape(2, count)
     images = images.reshape(-1, 28, 28) / 255
-    _write(root / MNIST, images[day], labels[day], labelled=True)
-    _write(root / NIGHT, _at_night(images[night], random), labels[night], labelled=False)
+    _write(root / MNIST, images[day], labels[day])
+    _write(root / NIGHT, _at_night(images[night], random), labels[night])
     uci = load_digits()
     chosen = random.permutation(len(uci.target))[:count]
-    _write(root / UCI, uci.images[chosen] / 16, uci.target[chosen], labelled=True)
+    _write(root / UCI, uci.images[chosen] / 16, uci.target[chosen])
 
 
 def _at_night(images: NDArray[Any], random: np.random.Generator) -> NDArray[Any]:
@@ -40,11 +40,8 @@ def _at_night(images: NDArray[Any], random: np.random.Generator) -> NDArray[Any]
     return seen
 
 
-def _write(folder: Path, images: NDArray[Any], labels: NDArray[Any], *, labelled: bool) -> None:
+def _write(folder: Path, images: NDArray[Any], labels: NDArray[Any]) -> None:
     for number, (image, label) in enumerate(zip(images, labels, strict=True)):
-        if number >= _TRAIN:
-            parent = folder / "test" / str(label)
-        else:
-            parent = folder / "train" / (str(label) if labelled else "")
+        parent = folder / ("train" if number < _TRAIN else "test") / str(label)
         parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray((255 * image).round().astype(np.uint8)).save(parent / f"{number:04}.png")

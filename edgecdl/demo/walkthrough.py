@@ -1,16 +1,21 @@
-"""Learn two domains, publish, meet a third on a fleet of cameras, and let a cycle adapt to it."""
+"""Learn two domains, publish, meet a third on a fleet of cameras, and adapt to it."""
 
 import logging
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from edgecdl.config import NO_TEACHER
+from edgecdl.data.listing import read_listing
+from edgecdl.demo.answers import answer
 from edgecdl.demo.digits import MNIST, NIGHT, UCI, write_digits
 from edgecdl.fleet import collect, publish, run_cycle
+from edgecdl.labelling import export_labels, import_labels
 from edgecdl.model.evaluation import Evaluation, evaluate_export
 from edgecdl.model.inference import choose_device
 from edgecdl.project import Project
@@ -25,6 +30,7 @@ _log = logging.getLogger(__name__)
 _BACKBONE = "resnet18.a1_in1k"
 _IMAGE_SIZE = 48
 _EPOCHS = 6
+_QUESTIONS = 30
 _DOMAINS = (MNIST, UCI, NIGHT)
 
 
@@ -70,15 +76,23 @@ def run_demo(out: Path | None, device: str | None, seed: int) -> Demo:
     _log.info("Publishing to three simulated night cameras, one of them with its lens covered")
     publish(project)
     cameras = [_enrol(project, folder, f"camera-{number}") for number in (1, 2, 3)]
-    night: list[Picture] = [*find_images(data / NIGHT / "train")]
+    night: list[Picture] = [*sorted(find_images(data / NIGHT / "train"), key=attrgetter("name"))]
     covered: list[Picture] = [np.zeros((28, 28), np.uint8)] * 100
     for camera, frames in zip(cameras, (night[::2], night[1::2], covered), strict=True):
         _shift(camera, frames)
 
-    _log.info("Running a cycle, which adapts to their packs without labels")
+    _log.info("Running a cycle on their packs. The demo has no teacher, so it may need labels")
     for decision in run_cycle(project, epochs=_EPOCHS, device=device, seed=seed).decisions:
         _log.info("%s", " ".join([f"{decision.domain}: {decision.outcome}.", *decision.reasons]))
     stages.append(measure(f"cycle: adapt {NIGHT}"))
+
+    _log.info("Asking %d questions, which the data set's own labels answer", _QUESTIONS)
+    options: dict[str, Any] = {"device": device, "seed": seed}
+    export_labels(project, folder / "to-label", domain=NIGHT, count=_QUESTIONS, random=0, **options)
+    answer(folder / "to-label", read_listing(data / NIGHT / "train", []))
+    import_labels(project, folder / "to-label", epochs=_EPOCHS, **options)
+    publish(project)
+    stages.append(measure(f"{_QUESTIONS} answers"))
 
     _log.info("Syncing the cameras, and writing the report")
     for camera, frames in zip(cameras, (night[1::2], night[::2], covered), strict=True):

@@ -23,7 +23,7 @@ from edgecdl.model.student import Model
 from edgecdl_runtime.errors import NumericalError
 
 _SMOOTHING = 0.05  # of every label, since a strong view may hide its subject
-_HANDICAP = 12.0  # κ
+_HANDICAP, _FEWEST_COUNTED = 12.0, 6  # κ; a larger handicap would let a class swallow the others
 _FEWEST_STEPS = 60
 _WARM_UP = 0.1  # share of the steps over which the rate rises
 _MAX_GRADIENT_NORM = 5.0
@@ -71,7 +71,9 @@ class ClassLoss:
     def __init__(self, head: Head, *labels: Tensor) -> None:
         counts = torch.cat(labels).bincount(minlength=len(head.classes))
         self._head = head
-        self._handicaps = torch.where(counts > 0, _HANDICAP / counts, 0).to(head.rows.device)
+        self._handicaps = (_HANDICAP * (counts > 0) / counts.clamp(min=_FEWEST_COUNTED)).to(
+            head.rows
+        )
 
     def __call__(self, embeddings: Tensor, labels: Tensor, confidence: Tensor) -> Tensor:
         logits = self._head(embeddings) - self._handicaps

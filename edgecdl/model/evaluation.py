@@ -70,7 +70,7 @@ def score(
         confusion=confusion.tolist(),
         unreadable=unreadable,
         interval=(found.low, found.high),
-        calibration_error=float(np.abs(gaps).sum() / len(labels)),
+        calibration_error=round(float(np.abs(gaps).sum() / len(labels)), 3),
     )
 
 

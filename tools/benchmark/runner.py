@@ -13,11 +13,11 @@ from pathlib import Path
 
 from edgecdl import Project, RefusedError, methods
 from edgecdl.config import Config
+from edgecdl.demo.answers import answer
 from edgecdl.labelling import export_labels, import_labels
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.system.files import sole_writer, write_atomically
 from tools.baselines import SETTINGS
-from tools.benchmark.answers import answer
 from tools.benchmark.results import Run, Scores, Stage
 from tools.benchmark.setting import Setting, apply, configure
 from tools.benchmark.suite import write_listing

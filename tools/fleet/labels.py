@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from edgecdl import Project, RefusedError
+from edgecdl.demo.answers import answer
 from edgecdl.labelling import export_labels, import_labels
-from tools.benchmark.answers import answer
 from tools.benchmark.runner import Runner
 from tools.benchmark.setting import open_setting, setting_options
 from tools.benchmark.suite import write_listing
