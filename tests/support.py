@@ -37,7 +37,7 @@ QUICK = {
     "learn": {"epochs": 6, "batch_size": 16, "rate": 5e-4, "head_rate": 5e-3},
     "adapt": {"epochs": 2, "batch_size": 16},
     "ldaucid": {"confidence": 0.5},
-    "gate": {"max_doubt": 1.0, "adapt_risk": 0.001},  # a tiny network is unsure, and erratic
+    "gate": {"max_doubt": 1.0, "adapt_risk": 1e-9},  # a tiny network is unsure, and erratic
 }
 
 

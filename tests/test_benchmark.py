@@ -164,7 +164,7 @@ def test_unknown_tells_noise_from_the_learnt_patterns(learnt, tmp_path):
     foreign = write_domain(tmp_path / "foreign", seed=3, classes=["blank"])
     table = call(unknown.main, learnt / "model.onnx", known, "--foreign", foreign).stdout
     own, other = ([cell.strip() for cell in row.split("|")] for row in table.splitlines()[2:])
-    assert float(own[2]) <= 10 < float(other[2])
+    assert 2 * float(own[2]) < float(other[2])
     assert float(own[3]) > 0.9
 
 

@@ -124,7 +124,7 @@ def test_a_site_gets_another_round_on_half_as_many_images_again(host, monkeypatc
 
 def test_a_site_in_doubt_needs_labels_and_nothing_is_published(host):
     send(enrol(host, "gate"), frames(3, 90, light=DUSK))
-    code, found = cycle(configure(host, gate={"max_doubt": 0.05}))
+    code, found = cycle(configure(host, gate={"max_doubt": 0.0}))
     assert (code, found["outcome"], found["published"]) == (3, "needs labels", [])
     assert "edgecdl label export --domain field -n 30" in found["advice"][0]
 

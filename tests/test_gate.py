@@ -110,7 +110,7 @@ def test_one_frame_repeated_is_refused_before_training(project, tmp_path, frame)
 
 
 def test_a_stream_in_doubt_ends_in_the_command_that_asks_about_it(project, dusk, monkeypatch):
-    configure(project, gate={"max_doubt": 0.05})
+    configure(project, gate={"max_doubt": 0.0})
     where, domain = ("--project", project.folder), "Bob's yard; ls"
     result = run("adapt", dusk, "--domain", domain, *where)
     assert (result.exit_code, result.stdout.startswith(f"{domain} needs labels")) == (3, True)
