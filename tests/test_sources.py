@@ -189,3 +189,10 @@ def test_a_camera_that_is_unplugged_is_waited_for(device):
         line = next(line for line in process.stderr if "trying again" in line)
         process.terminate()
     assert ("No such file" in line, process.returncode) == (True, 0)
+
+
+def test_a_video_whose_title_is_not_utf_8_is_read(tmp_path):
+    path = write_video(tmp_path / "clip.mkv", frames(0, 3), "ffv1", "bgr0")
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe4vf"))
+    assert len(list(video_frames(path))) == 3

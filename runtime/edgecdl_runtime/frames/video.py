@@ -38,7 +38,7 @@ def video_frames(path: Path) -> Iterator[Pixels]:
     av, count, damaged = _av(), 0, 0
     try:
         options = {"format_whitelist": _FILE_FORMATS}
-        with av.open(f"file:{path}", container_options=options, metadata_errors="ignore") as video:
+        with _open(f"file:{path}", container_options=options) as video:
             promised, reached = _seconds(video), 0.0
             for frame in _decoded(video):
                 if frame is None:
@@ -77,7 +77,8 @@ class _Receiver:
         self.newest: tuple[int, Any] = (-1, None)
         self.fresh = threading.Event()
         self._trouble: str | None = None
-        self._av, self._source, self._stopping = _av(), source, threading.Event()
+        _av()  # so that a missing package is an error here, and is not tried again for ever
+        self._source, self._stopping = source, threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -102,12 +103,11 @@ class _Receiver:
             self._stopping.wait(pause)
 
     def _receive(self) -> None:
-        with self._av.open(
+        with _open(
             self._source,
             format=None if is_url(self._source) else "v4l2",
             options={"rtsp_transport": "tcp"},  # over UDP, lost packets smear the picture
             timeout=_SILENCE,
-            metadata_errors="ignore",
         ) as stream:
             for count, frame in enumerate(filter(None, _decoded(stream))):
                 if count == 1:
@@ -140,6 +140,13 @@ def _decoded(container: Any) -> Iterator[Any]:
 def _pixels(frame: Any) -> Pixels:
     upright: Pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
     return upright
+
+
+def _open(source: str, **options: Any) -> Any:
+    """Before PyAV 19, a tag that is not UTF-8 is an error unless it is told otherwise."""
+    av = _av()
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    return av.open(source, **options, **lenient)
 
 
 def _av() -> Any:
