@@ -1,17 +1,19 @@
 """`edgecdl.toml`: every setting, its default and its limits."""
 
 import difflib
+import re
 from pathlib import Path
 from typing import Any, Literal
 
 import tomlkit
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from tomlkit.exceptions import TOMLKitError
 
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.formats.card import Precision, Target
 
 DEFAULT_TEACHER, NO_TEACHER, TEACHER_SUFFIX = "timm/ViT-B-16-SigLIP", "none", ".safetensors"
+_SECRET = ("monitoring.webhook", "monitoring.command")  # no error shows their values
 
 
 class Section(BaseModel):
@@ -118,6 +120,24 @@ class Publish(Section):
     bundles: int = Field(3, ge=1, description="newest that are kept, beside any still in use")
 
 
+class Monitoring(Section):
+    webhook: str = Field("", repr=False, description="an http(s) URL that alerts are posted to")
+    command: list[str] = Field(
+        [], repr=False, description="a program and its arguments; it reads the alerts"
+    )
+    patience_hours: float = Field(
+        48.0, ge=0, description="of a silence or a trial, before an alert"
+    )
+    metrics_file: str = Field("", description="where each cycle writes Prometheus metrics")
+
+    @field_validator("webhook")
+    @classmethod
+    def _is_plain_http(cls, url: str) -> str:
+        if url and not re.fullmatch(r"https?://[^/?#@\s]+([/?]\S*)?", url):
+            raise ValueError("give an http or https URL, with no user name and no spaces")
+        return url
+
+
 class Config(Section):
     exchange: str = Field(
         "exchange", min_length=1, description="folder or URL where bundles and packs are left"
@@ -134,6 +154,7 @@ class Config(Section):
     memory: Memory = Memory()
     cycle: Cycle = Cycle()
     publish: Publish = Publish()
+    monitoring: Monitoring = Monitoring()
 
     @classmethod
     def read(cls, path: Path) -> "Config":
@@ -186,7 +207,9 @@ def _validate(values: dict[str, Any], origin: str) -> Config:
         problem = error.errors()[0]
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] != "extra_forbidden":
-        raise InputError(f"{origin}{key} is {problem['input']!r}; {problem['msg'].lower()}")
+        value = "wrong" if key.startswith(_SECRET) else repr(problem["input"])
+        cause = problem["msg"].removeprefix("Value error, ").lower()
+        raise InputError(f"{origin}{key} is {value}; {cause}")
     known = list(Config.model_fields)
     for name, section in Config():
         if isinstance(section, Section):

@@ -5,6 +5,7 @@ What needs torch is imported where it is used, so that a look at a project answe
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +14,11 @@ from edgecdl.model.evaluation import Evaluation
 from edgecdl.model.spec import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
 from edgecdl.rounds.history import Edit, Version
 from edgecdl.rounds.naming import domain_name
-from edgecdl.store import forgetting
+from edgecdl.store import forgetting, revocations
 from edgecdl.store.classes import ClassInfo, list_classes, merging, removal, renaming
 from edgecdl.store.inputs import read_labelled, read_unlabelled
 from edgecdl.store.layout import Store
+from edgecdl_runtime.errors import ExchangeError
 from edgecdl_runtime.formats.card import Precision, Target
 from edgecdl_runtime.system.files import PathLike
 
@@ -116,8 +118,8 @@ class Project(Store):
         return self.versions.records()
 
     def revert(self, version: int) -> Version:
-        """Make an earlier or later version current. No version, image or label is deleted."""
-        with self.writing():
+        """Make an earlier or later version current. It deletes nothing, and ships nothing."""
+        with self.managing():
             record = self.versions.whole(version)
             for key in record.contents.objects():  # only an undamaged one may become current
                 self.versions.objects.get(key)
@@ -144,29 +146,30 @@ class Project(Store):
 
     def forget_images(self, files: PathLike | Sequence[PathLike]) -> forgetting.Forgotten:
         """Delete the pictures of these images, folders, videos or packs from the project."""
-        with self.writing():
+        with self.writing(), self.managing():
             return forgetting.forget_images(self, _paths(files))
 
     def forget_domain(self, name: str) -> forgetting.Forgotten:
-        with self.writing():
+        with self.writing(), self.managing():
             return forgetting.forget_domain(self, name)
 
     def forget_device(self, name: str) -> forgetting.Forgotten:
-        with self.writing():
+        with self.writing(), self.managing():
             return forgetting.forget_device(self, name)
 
     def enroll(self, name: str, output: PathLike, *, domain: str | None = None) -> None:
         """Admit a device, and write the secret file that `device init` takes."""
         location = self.exchange_location()
-        with self.writing():
+        with self.managing():
             self.devices.enroll(name, domain_name(domain or _FIELD), location, Path(output))
 
     def revoke(self, name: str) -> int:
         """Shut a device out, and withdraw its waiting samples. Return how many those were."""
-        with self.writing():
+        with self.managing():
             self.devices.check(name)
-            waiting = self.inbox.withdraw(name)  # first: once it is revoked, none may remain
-            self.devices.revoke(name)
+            waiting = revocations.revoke(self, name)
+            with suppress(ExchangeError):  # the next cycle does it
+                revocations.share_revocations(self, self.exchange())
             return waiting
 
     def _edit(self, edit: Edit) -> Version:

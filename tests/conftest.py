@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from edgecdl import Project
+from edgecdl.fleet import publish
 from edgecdl_runtime import Device
 from edgecdl_runtime.backends.engines import Engines
 from tests.support import new_project, write_domain
@@ -40,6 +41,20 @@ def project(learnt, tmp_path):
     """A copy of the learnt project, as it was before its exports."""
     skipped = shutil.ignore_patterns("releases")
     return Project(shutil.copytree(learnt / "project", tmp_path / "project", ignore=skipped))
+
+
+@pytest.fixture(scope="session")
+def published(learnt, tmp_path_factory):
+    root = tmp_path_factory.mktemp("published")
+    skipped = shutil.ignore_patterns("releases")
+    publish(Project(shutil.copytree(learnt / "project", root / "project", ignore=skipped)))
+    return root / "project"
+
+
+@pytest.fixture
+def host(published, tmp_path):
+    """A copy of the learnt project, with version 1 published."""
+    return Project(shutil.copytree(published, tmp_path / "project"))
 
 
 @pytest.fixture

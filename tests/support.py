@@ -32,6 +32,7 @@ from edgecdl_runtime.statistics.gmm import Gmm
 from edgecdl_runtime.statistics.summary import Statistics
 
 SIZE = 32
+DUSK = 0.55  # of the light
 CLASSES = ("checks", "columns", "rows")
 QUICK = {
     "learn": {"epochs": 6, "batch_size": 16, "rate": 5e-4, "head_rate": 5e-3},
@@ -83,6 +84,12 @@ def feed(device, pictures):
     labels = [device.predict(frame).label for frame in pictures]
     device.flush()
     return labels
+
+
+def send(device, pictures):
+    feed(device, pictures)
+    device.sync()
+    return device
 
 
 def enrol(project, name, domain=None, *, sync=True):
@@ -197,7 +204,9 @@ def run_json(*arguments):
 
 def snapshot(folder):
     """Return the hash of every file under `folder`."""
-    files = [path for path in folder.rglob("*") if path.is_file() and path.name != ".lock"]
+    files = [
+        path for path in folder.rglob("*") if path.is_file() and not path.name.endswith(".lock")
+    ]
     return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 

@@ -3,6 +3,7 @@ import tempfile
 from collections import Counter
 from itertools import combinations
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,7 +58,8 @@ def test_a_selection_keeps_its_invariants(offered, most, mib):
         after = Counter(kept.claim.label for kept in selection.samples)
         assert after.total() <= most
         assert selection.bytes == sum(kept.size for kept in selection.samples) <= mib * MIB
-        assert not any(alike(a.cells, b.cells) for a, b in combinations(selection.samples, 2))
+        pairs = combinations(selection.samples, 2)
+        assert not any(a.claim.label == b.claim.label and alike(a.cells, b.cells) for a, b in pairs)
         assert all(after[label] >= max(after.values(), default=0) - 1 for label in before - after)
 
 
@@ -129,8 +131,8 @@ def test_while_too_many_packs_wait_the_buffer_keeps_its_samples(tmp_path):
 def test_a_new_model_restarts_the_statistics_and_keeps_the_samples(tmp_path):
     buffer = Buffer(tmp_path, Settings())
     add(buffer, [sample(1), sample(2)], model="old")
-    contents = add(buffer, [sample(3)], model="new")
-    assert (contents.totals.statistics.model, contents.totals.statistics.count) == ("new", 1)
+    contents = add(buffer, [sample(3)], model="new").contents
+    assert (contents.statistics.model, contents.statistics.count) == ("new", 1)
     assert len(contents.samples) == 3
 
 
@@ -163,3 +165,22 @@ def test_no_day_exceeds_the_allowance_however_the_machine_restarts(steps):
 def test_the_allowance_comes_back_within_a_day():
     spent = Allowance(spent=burst(Settings()), uptime=50)
     assert spent.at(50 + 24 * 3600, Settings()).spent == 0
+
+
+def test_large_statistics_never_starve_the_samples(tmp_path, monkeypatch):
+    """Hourly packs, with statistics that would take the day's writes several times over."""
+    buffer, clock, random = Buffer(tmp_path, Settings(daily_mib=32)), [0], np.random.default_rng(0)
+    monkeypatch.setattr(
+        "edgecdl_runtime.device.buffer.time", SimpleNamespace(monotonic=lambda: clock[0])
+    )
+    large, packs = statistics_of(random.random((2, 128)), [0, 1], classes=300), []
+    for hour in range(72):
+        clock[0] += 3600
+        buffer.add([sample(hour)], large, 2, "cpu")
+        packs.append(buffer.seal("camera", CONDITION, by_hand=False))
+        buffer.acknowledge({pack_name(packs[-1].manifest)})
+    assert ([len(pack.samples) for pack in packs], buffer.contents().totals.frames) == (
+        [1] * 72,
+        144,
+    )
+    assert any(pack.manifest.statistics for pack in packs[-24:])

@@ -9,13 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgecdl import Project
+from edgecdl import Project, methods
 from edgecdl.config import Cycle
 from edgecdl.fleet import collect, publish, run_cycle
 from edgecdl.fleet.pooling import shares
 from edgecdl.fleet.streams import waiting_stream
 from edgecdl.rounds.field import Field
 from edgecdl.store.inbox import Inbox
+from edgecdl.store.inputs import read_unlabelled
 from edgecdl.store.library import Library
 from edgecdl_runtime import Device
 from edgecdl_runtime.exchange import Exchange
@@ -24,6 +25,7 @@ from edgecdl_runtime.frames.images import encode
 from edgecdl_runtime.system import files
 from tests.support import (
     CLASSES,
+    DUSK,
     SIZE,
     configure,
     enrol,
@@ -33,29 +35,9 @@ from tests.support import (
     program,
     run,
     run_json,
+    send,
     write_domain,
 )
-
-DUSK = 0.55
-
-
-@pytest.fixture(scope="module")
-def published(learnt, tmp_path_factory):
-    root = tmp_path_factory.mktemp("published")
-    skipped = shutil.ignore_patterns("releases")
-    publish(Project(shutil.copytree(learnt / "project", root / "project", ignore=skipped)))
-    return root / "project"
-
-
-@pytest.fixture
-def host(published, tmp_path):
-    return Project(shutil.copytree(published, tmp_path / "project"))
-
-
-def send(device, pictures):
-    feed(device, pictures)
-    device.sync()
-    return device
 
 
 def cycle(project):
@@ -79,7 +61,7 @@ def test_a_cycle_trains_only_on_enough_drift_and_its_release_reaches_the_devices
     code, found = cycle(host)
     assert (code, found["images"], found["published"]) == (0, 0, [])
     (_, row) = run_json("fleet", "--project", host.folder)
-    assert (row["release"], row["version"], row["backend"], row["drifted"]) == (2, 2, "cpu", True)
+    assert (row["release"], row["version"], row["backend"], row["drifted"]) == (2, 2, "cpu", False)
 
 
 def test_devices_too_small_to_judge_alone_show_drift_together(host):
@@ -92,6 +74,7 @@ def test_devices_too_small_to_judge_alone_show_drift_together(host):
 def test_another_models_statistics_are_ignored_and_its_images_are_used(host, day, light, outcome):
     device = enrol(host, "late")
     host.learn(day, "day", device="cpu", epochs=1, seed=1)
+    publish(host)
     feed(device, frames(3, 90, light=light))
     made = device.pack(host.folder / "made.pack")
     lying = made.manifest.statistics.model_copy(update={"peak": 0 if light == DUSK else 9})
@@ -107,16 +90,65 @@ def test_the_class_mix_is_the_fields_and_not_the_buffers(host):
     labels = feed(device := Device(device.state), skewed)
     device.sync()
     collect(host)
-    mix = Field.of(waiting_stream(host, {"gate": 90}), host.releases.gmms(1, load(host, 1).gmm)).mix
+    state = load(host, 1)
+    mix = Field.of(
+        waiting_stream(host, {"gate": 90}, state.model), host.releases.gmms(1, state.gmm)
+    ).mix
     expected = [labels.count(name) / 960 for name in CLASSES]
     np.testing.assert_allclose(mix / mix.sum(), expected, atol=0.01)
 
 
+def test_so_is_that_of_every_later_domain_in_a_cycle(host, monkeypatch):
+    send(enrol(host, "one", "a"), frames(2, 80, light=0.4))
+    device = enrol(host, "two", "b")
+    device.settings.change(device.state, max_samples=90)
+    send(Device(device.state), frames(3, 60, CLASSES[1:], DUSK) + frames(4, 600, CLASSES[:1], DUSK))
+    real, weights = methods.ADAPT["ldaucid+"], []
+    monkeypatch.setitem(
+        methods.ADAPT, "ldaucid+", lambda job: (weights.append(job.weights), real(job))
+    )
+    assert [found.version for found in run_cycle(host, device="cpu").decisions] == [2, 3, None]
+    assert weights[1].max() > 8 * weights[1].min()
+
+
+def test_recent_frames_count_once_however_many_packs_carry_them(host, tmp_path):
+    device, packs = enrol(host, "gate"), []
+    for seed in range(5):
+        send(device, frames(seed, 3))
+        device.sync()
+        collect(host)
+    for seed in range(5, 8):
+        feed(device, frames(seed, 3))
+        own = device.pack(path := tmp_path / f"{seed}.pack").manifest.statistics.recent
+        packs += [path, path]
+    assert 12 < host.inbox.statistics("gate").recent.counts.sum() <= 15
+    by_hand = read_unlabelled(host, packs[::-1]).statistics["gate"]
+    assert (by_hand.count, by_hand.recent.counts.tolist()) == (9, own.counts.tolist())
+
+
+def test_fleet_report_and_status_agree_before_and_after_a_new_release(host, tmp_path):
+    device = send(enrol(host, "gate"), frames(3, 150, light=DUSK))
+    for release, drifted in ((1, True), (2, False)):
+        run_json("report", "-o", tmp_path / "report.html", "--project", host.folder)
+        page, status = (tmp_path / "report.html").read_text(), device.status()
+        row = run_json("fleet", "--project", host.folder)[1]
+        assert (
+            (row["release"], row["drifted"])
+            == (status.release, status.drifted)
+            == (release, drifted)
+        )
+        assert row["drift"] == pytest.approx(status.drift, abs=0.002)
+        assert (f"release {release}</td>" in page, ">drifted<" in page) == (True, drifted)
+        cycle(host)
+        device.sync()
+
+
 def test_a_site_gets_another_round_on_half_as_many_images_again(host, monkeypatch, tmp_path):
     device = send(enrol(host, "gate", "day"), frames(3, 70))
-    monkeypatch.setattr("edgecdl.fleet.cycle.highest_drift", lambda *_: 0.0)
+    monkeypatch.setattr("edgecdl.fleet.deciding.highest_drift", lambda *_: 0.0)
     assert cycle(host)[1]["outcome"] == "no drift"
     assert host.adapt(write_domain(tmp_path / "card", 4, per_class=70), "day").round.images == 189
+    publish(host)
     assert cycle(host)[1]["outcome"] == "no drift"
     send(device, frames(5, 30))
     assert cycle(host)[1]["outcome"] == "accepted"
@@ -147,7 +179,7 @@ def test_broken_cameras_are_flagged_and_change_nothing(host, published, tmp_path
     assert {name: fault.split()[0] for name, fault in flagged.items()} == {
         "black": "black",
         "frozen": "frozen",
-        "mad": "blank,",
+        "mad": "blank",
     }
     run_cycle(clean, device="cpu")
     found, expected = (project.versions.record(2).contents for project in (host, clean))
@@ -182,7 +214,7 @@ def test_a_release_goes_to_all_only_once_the_first_devices_have_run_it(host, rol
     cycle(host)
     send(other, frames(5, 90, light=0.15))  # no round may replace the trial, or build on it
     assert (first.sync().installed, cycle(host)[1]["decisions"]) == (2, [])
-    feed(first, frames(4, 25))
+    feed(first, frames(4, 1) * 60)  # however still its scene
     if rolled_back:
         first.rollback()
     first.sync()
@@ -198,7 +230,8 @@ def test_a_cycle_does_not_build_on_a_persons_trial(host, day):
     code, found = cycle(host)
     assert (code, found["decisions"], "on trial" in found["advice"][0]) == (0, [], True)
     host.revert(1)
-    assert cycle(host)[1]["published"] == [{"version": 3, "release": 3, "devices": None}]
+    publish(host)
+    assert cycle(host)[1]["published"] == [{"version": 3, "release": 4, "devices": None}]
 
 
 def test_revoking_the_only_first_device_holds_releases_back_and_says_why(host):

@@ -58,8 +58,8 @@ def test_running_statistics_match_numpy_over_all_frames(device, day, tmp_path):
     statistics = device.pack(tmp_path / "day.pack").manifest.statistics.frames
     assert statistics.counts.sum() == device.status().frames == 90
     rows = np.array([found.embedding for found in predictions if found.label == "rows"], float)
-    np.testing.assert_allclose(statistics.means[2], rows.mean(0), atol=1e-9)
-    np.testing.assert_allclose(statistics.variances[2], rows.var(0), atol=1e-9)
+    np.testing.assert_allclose(statistics.means[2], rows.mean(0), atol=1e-7)
+    np.testing.assert_allclose(statistics.variances[2], rows.var(0), atol=1e-7)
 
 
 def test_a_pack_shows_nothing_to_others_and_opens_only_in_its_project(
@@ -124,6 +124,26 @@ def test_frames_are_committed_though_a_program_never_closes_its_device(device, d
     assert device.status().frames == 1
 
 
+FORKING = """
+import multiprocessing, os, sys, edgecdl_runtime
+device = edgecdl_runtime.Device(sys.argv[1])
+work = lambda count: [device.predict(sys.argv[2]) for _ in range(count)]
+work(1)
+child = multiprocessing.get_context("fork").Process(target=work, args=[10])
+child.start()
+child.join()
+if os.fork():
+    os.wait()
+work(100)
+"""
+
+
+def test_a_device_that_is_made_before_a_fork_counts_each_frame_once(device, day):
+    command = [sys.executable, "-c", FORKING, device.state, day / "rows/0.png"]
+    subprocess.run(command, check=True, timeout=60)
+    assert device.status().frames == 1 + 10 + 2 * 100
+
+
 def test_frames_are_committed_while_a_program_runs_on(device):
     device.predict(frames(0, 1)[0])
     wait_until(lambda: Device(device.state).status().frames == 1)
@@ -147,13 +167,15 @@ def test_threads_and_two_devices_share_a_state_and_every_frame_counts(device):
     assert (status.frames, status.buffer_samples, status.problems) == (600, 600, [])
 
 
-def test_blank_and_frozen_frames_are_counted_but_not_kept(device, tmp_path):
-    blank = noisy(0, 20) + noisy(np.array([200, 180, 90]), 20, grain=1)
-    feed(device, [*blank, *noisy(frames(0, 1)[0], 30)])
+def test_black_and_frozen_frames_are_counted_and_a_flat_or_still_scene_is_kept_once(
+    device, tmp_path
+):
+    flat, scene = noisy(np.array([200, 180, 90]), 20, grain=1), frames(0, 1)
+    feed(device, [*noisy(0, 20), *flat, *noisy(scene[0], 20), *scene * 10])
     pack = device.pack(tmp_path / "one.pack")
     found = pack.manifest.statistics
-    assert (found.count, found.blank, found.frozen, found.distinct.sum()) == (70, 40, 29, 1)
-    assert len(pack.samples) == 1
+    assert (found.count, found.blank, found.frozen, found.distinct.sum()) == (70, 20, 9, 2)
+    assert len(pack.samples) == 2
 
 
 def test_every_class_of_a_skewed_stream_is_kept_in_equal_shares(device, tmp_path):

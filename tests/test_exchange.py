@@ -68,13 +68,12 @@ def s3(tmp_path_factory):
 
 
 @pytest.fixture(params=["folder", "s3"])
-def host(request, project, tmp_path):
-    """The learnt project, published."""
+def anywhere(request, host, tmp_path):
     if request.param == "s3":
         location = f"{request.getfixturevalue('s3')}/{tmp_path.name}"
-        (project.folder / "edgecdl.toml").write_text(f'exchange = "{location}"')
-    publish(project := Project(project.folder))
-    return project
+        (host.folder / "edgecdl.toml").write_text(f'exchange = "{location}"')
+    publish(host := Project(host.folder))
+    return host
 
 
 def send(device, seed, count=10):
@@ -87,11 +86,12 @@ def counted(project, name):
     return len(project.inbox.samples(name, 1000)), project.inbox.statistics(name).count
 
 
-def test_each_sample_counts_once_however_its_pack_travels(host):
+def test_each_sample_counts_once_however_its_pack_travels(anywhere):
+    host = anywhere
     device, exchange = enrol(host, "gate"), host.exchange()
     for seed in range(4):
         send(device, seed)
-    first, second, third, fourth, _ = paths = exchange.list("packs")
+    first, second, third, fourth = paths = exchange.list("packs")
     data = {path: exchange.read(path, 2**20) for path in paths}
     exchange.write("packs/a copy.pack", data[fourth])  # duplicated, and out of order
     exchange.write(second, data[second][:500])  # half-copied
@@ -107,7 +107,8 @@ def test_each_sample_counts_once_however_its_pack_travels(host):
     assert (device.sync().samples, device.status().buffer_samples) == (0, 0)
 
 
-def test_a_tampered_bundle_is_refused_and_the_next_publish_mends_it(host):
+def test_a_tampered_bundle_is_refused_and_the_next_publish_mends_it(anywhere):
+    host = anywhere
     device = enrol(host, "gate", sync=False)
     host.exchange().write("bundles/1.edgecdl", b"other weights")
     result = run("device", "sync", "--state", device.state)
@@ -118,163 +119,153 @@ def test_a_tampered_bundle_is_refused_and_the_next_publish_mends_it(host):
 
 @pytest.mark.parametrize("from_an_image", [False, True])
 @pytest.mark.parametrize("collected", [False, True])
-def test_a_reflashed_device_loses_nothing(project, tmp_path, from_an_image, collected):
-    publish(project)
-    device = enrol(project, "gate")
+def test_a_reflashed_device_loses_nothing(host, tmp_path, from_an_image, collected):
+    device = enrol(host, "gate")
     send(device, 0)
     shutil.copytree(device.state, tmp_path / "image")
     send(device, 1)
     if collected:
-        collect(project)
-    enrolment = project.folder.with_name("gate.json")
+        collect(host)
+    enrolment = host.folder.with_name("gate.json")
     reborn = (
         Device(tmp_path / "image") if from_an_image else Device.init(tmp_path / "new", enrolment)
     )
     reborn.sync()
     send(reborn, 2)
-    collect(project)
-    assert counted(project, "gate") == (30, 30)
+    collect(host)
+    assert counted(host, "gate") == (30, 30)
 
 
-def test_many_syncs_between_collections_clog_nothing(project):
-    publish(project)
-    device = enrol(project, "gate")
+def test_many_syncs_between_collections_clog_nothing(host):
+    device = enrol(host, "gate")
     for turn in range(90):
         send(device, turn, count=1 if turn < 20 else 0)
-    assert len(project.exchange().list("packs")) == 17
-    collect(project)
+    assert len(host.exchange().list("packs")) == 17
+    collect(host)
     device.sync()
-    collect(project)
-    assert counted(project, "gate") == (20, 20)
+    collect(host)
+    assert counted(host, "gate") == (20, 20)
 
 
-def test_samples_still_sync_after_a_pack_by_hand_that_was_lost(project, tmp_path):
-    publish(project)
-    feed(device := enrol(project, "gate"), frames(0, 10))
+def test_samples_still_sync_after_a_pack_by_hand_that_was_lost(host, tmp_path):
+    feed(device := enrol(host, "gate"), frames(0, 10))
     device.pack(tmp_path / "lost.pack")
     send(device, 1)
-    collect(project)
-    assert counted(project, "gate") == (20, 20)
+    collect(host)
+    assert counted(host, "gate") == (20, 20)
 
 
-def test_a_camera_with_one_visitor_is_not_broken(project):
-    publish(project)
-    device, (empty, *visitors) = enrol(project, "gate"), frames(0, 4)
+def test_a_camera_with_one_visitor_is_not_broken(host):
+    device, (empty, *visitors) = enrol(host, "gate"), frames(0, 4)
     for visitor in visitors:
         feed(device, [empty] * 50 + [visitor] + [empty] * 50)
         device.sync()
-    assert (collect(project).flagged, counted(project, "gate")) == ({}, (4, 303))
+    assert (collect(host).flagged, counted(host, "gate")) == ({}, (4, 303))
 
 
-def test_only_the_hosts_own_receipt_makes_a_device_forget(project):
-    publish(project)
-    device, exchange = enrol(project, "gate"), project.exchange()
+def test_only_the_hosts_own_receipt_makes_a_device_forget(host):
+    device, exchange = enrol(host, "gate"), host.exchange()
     send(device, 0)
     names = [path.split("/")[2].removesuffix(".pack") for path in exchange.list("packs")]
-    for name, key in (("gate", SigningKey.generate()), ("other", project.devices.signing_key())):
+    for name, key in (("gate", SigningKey.generate()), ("other", host.devices.signing_key())):
         exchange.write("receipts/gate.receipt", Receipt(device=name, packs=names).to_bytes(key))
         device.sync()
         assert device.status().buffer_samples == 10
 
 
-def test_strangers_and_revoked_devices_are_set_aside_and_stop_nothing(project, tmp_path):
-    publish(project)
-    kept, stolen = enrol(project, "kept"), enrol(project, "stolen")
+def test_strangers_and_revoked_devices_are_set_aside_and_stop_nothing(host, tmp_path):
+    kept, stolen = enrol(host, "kept"), enrol(host, "stolen")
     send(stolen, 0)
-    collect(project)
-    assert run_json("revoke", "stolen", "--project", project.folder)["withdrawn"] == 10
+    collect(host)
+    assert run_json("revoke", "stolen", "--project", host.folder)["withdrawn"] == 10
     send(stolen, 1)
     send(kept, 2)
     stranger = enrol(new_project(tmp_path / "other"), "stranger", sync=False)
-    packs = project.folder / "exchange/packs"
+    packs = host.folder / "exchange/packs"
     stranger.pack(packs / "stranger.pack")
     (packs / os.fsdecode(b"\xff[*]\x1b.pack")).write_bytes(b"")
     os.mkfifo(packs / "pipe.pack")
     with (packs / "huge.pack").open("wb") as file:
         file.truncate(2**40)
-    reasons = run_json("cycle", "--project", project.folder)["collected"]["set_aside"]
+    reasons = run_json("cycle", "--project", host.folder)["collected"]["set_aside"]
     for cause in ("revoked", "another project", "is not a pack", "at most"):
         assert sum(cause in reason for reason in reasons) == 1
     assert "".join(reasons).isprintable()
-    assert {row.device: row.waiting_samples for row in roster(project)}["kept"] == 10
-    assert project.inbox.samples("stolen", 100) == []
+    assert {row.device: row.waiting_samples for row in roster(host)}["kept"] == 10
+    assert host.inbox.samples("stolen", 100) == []
 
 
-def test_a_release_goes_to_a_few_first_and_never_back_to_one_that_rejected_it(project, dusk):
-    publish(project)
-    first, other = enrol(project, "first"), enrol(project, "other")
-    project.learn(dusk, "dusk", device="cpu")
-    assert run_json("publish", "--to", "first", "--project", project.folder)["release"] == 2
+def test_a_release_goes_to_a_few_first_and_never_back_to_one_that_rejected_it(host, dusk):
+    first, other = enrol(host, "first"), enrol(host, "other")
+    host.learn(dusk, "dusk", device="cpu")
+    assert run_json("publish", "--to", "first", "--project", host.folder)["release"] == 2
     assert (first.sync().installed, other.sync().installed) == (2, None)
     first.rollback()
-    assert publish(project).release == 2
+    assert publish(host).release == 2
     assert (first.sync().installed, other.sync().installed) == (None, 2)
 
-    project.revert(1)
-    publish(project)
+    host.revert(1)
+    publish(host)
     assert (first.sync().installed, other.sync().installed) == (3, 3)
     assert other.status().version == 1
 
 
-def test_a_bundle_that_rots_after_a_rollback_is_fetched_again_and_no_other(project):
-    publish(project)
-    device, exchange = enrol(project, "gate"), project.exchange()
-    publish(configure(project, publish={"precision": "fp16", "target": "cpu"}))
+def test_a_bundle_that_rots_after_a_rollback_is_fetched_again_and_no_other(host):
+    device, exchange = enrol(host, "gate"), host.exchange()
+    publish(configure(host, publish={"precision": "fp16", "target": "cpu"}))
     device.sync()
     device.rollback()
     (device.state / "bundles/1.edgecdl").write_bytes(b"rotten")
-    first, rejected = (project.releases.bundle(number).read_bytes() for number in (1, 2))
+    first, rejected = (host.releases.bundle(number).read_bytes() for number in (1, 2))
     exchange.write("bundles/1.edgecdl", rejected)
     assert "no longer has it" in Device(device.state).sync().problems[0]
     exchange.write("bundles/1.edgecdl", first)
     assert [Device(device.state).sync().installed for _ in range(2)] == [1, None]
 
 
-def test_a_restored_host_continues_above_the_exchange_and_ignores_junk(project, tmp_path):
-    publish(project)
-    device = enrol(project, "gate")
-    shutil.copytree(project.store, tmp_path / "backup")
-    assert publish(configure(project, publish={"precision": "fp16", "target": "cpu"})).release == 2
-    shutil.rmtree(project.store)
-    shutil.copytree(tmp_path / "backup", project.store)
-    run_json("cycle", "--project", project.folder)
+def test_a_restored_host_continues_above_the_exchange_and_ignores_junk(host, tmp_path):
+    device = enrol(host, "gate")
+    shutil.copytree(host.store, tmp_path / "backup")
+    assert publish(configure(host, publish={"precision": "fp16", "target": "cpu"})).release == 2
+    shutil.rmtree(host.store)
+    shutil.copytree(tmp_path / "backup", host.store)
+    run_json("cycle", "--project", host.folder)
     assert device.sync().installed == 2
-    project.exchange().remove(INDEX)
-    project.exchange().write("bundles/999.edgecdl", b"junk")
-    assert publish(project).release == device.sync().installed == 3
+    host.exchange().remove(INDEX)
+    host.exchange().write("bundles/999.edgecdl", b"junk")
+    assert publish(host).release == device.sync().installed == 3
 
-    shutil.rmtree(project.folder / "exchange")  # and if the exchange was lost too
-    shutil.rmtree(project.store)
-    shutil.copytree(tmp_path / "backup", project.store)
-    project.exchange()
+    shutil.rmtree(host.folder / "exchange")  # and if the exchange was lost too
+    shutil.rmtree(host.store)
+    shutil.copytree(tmp_path / "backup", host.store)
+    host.exchange()
     device.sync()
-    collect(project)
-    assert publish(project).release == device.sync().installed == 4
+    collect(host)
+    assert publish(host).release == device.sync().installed == 4
 
 
 def test_pruning_spares_what_a_device_runs(project, dusk):
     limits = {"memory": {"versions": 1}, "publish": {"bundles": 1}, "gate": {"enabled": False}}
-    project = configure(project, **limits)
+    host = configure(project, **limits)
     for version in range(2, 7):
-        project.learn(dusk, "dusk", device="cpu", epochs=1)
+        host.learn(dusk, "dusk", device="cpu", epochs=1)
         if version in (2, 3, 4, 5):
-            publish(project)
+            publish(host)
         if version == 2:
-            enrol(project, "offline")
-            collect(project)
-    assert [n for n in project.versions.numbers() if project.versions.is_pruned(n)] == [3]
-    assert project.exchange().list("bundles") == ["bundles/1.edgecdl", "bundles/4.edgecdl"]
+            enrol(host, "offline")
+            collect(host)
+    assert [n for n in host.versions.numbers() if host.versions.is_pruned(n)] == [3]
+    assert host.exchange().list("bundles") == ["bundles/1.edgecdl", "bundles/4.edgecdl"]
 
 
-def test_a_stick_that_is_not_plugged_in_costs_nothing(project, tmp_path):
-    publish(project)
-    device = enrol(project, "gate")
+def test_a_stick_that_is_not_plugged_in_costs_nothing(host, tmp_path):
+    device = enrol(host, "gate")
     feed(device, frames(0, 10))
     result = run("device", "sync", "--exchange", tmp_path / "stick", "--state", device.state)
     assert (result.exit_code, (tmp_path / "stick").exists()) == (1, False)
     assert device.sync().samples == 10
-    (project.folder / "edgecdl.toml").write_text(f'exchange = "{tmp_path / "stick"}"')
-    result = run("publish", "--project", project.folder)
+    (host.folder / "edgecdl.toml").write_text(f'exchange = "{tmp_path / "stick"}"')
+    result = run("publish", "--project", host.folder)
     assert (result.exit_code, (tmp_path / "stick").exists()) == (1, False)
 
 
@@ -282,3 +273,27 @@ def test_an_exchanges_password_is_in_no_error():
     with pytest.raises(ExchangeError) as caught:
         Exchange(f"ftp://me:hunter2@127.0.0.1:{free_port()}/fleet").list("packs")
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_device_removes_the_packs_that_the_host_is_not_allowed_to(host, monkeypatch):
+    def refuse(*_):
+        raise ExchangeError("permission denied")
+
+    device = enrol(host, "gate")
+    for seed in range(3):
+        send(device, seed)
+        with monkeypatch.context() as patch:
+            patch.setattr(Exchange, "remove", refuse)
+            collect(host)
+    assert (len(host.exchange().list("packs")), counted(host, "gate")) == (1, (30, 30))
+
+
+def test_what_is_written_to_a_folder_gets_its_permissions_whatever_the_umask(tmp_path):
+    tmp_path.chmod(0o2770)
+    before = os.umask(0o077)
+    try:
+        Exchange(str(tmp_path)).write("packs/gate/1.pack", b"")
+    finally:
+        os.umask(before)
+    modes = [path.stat().st_mode & 0o7777 for path in sorted(tmp_path.rglob("*"))]
+    assert modes == [0o2770, 0o2770, 0o660]

@@ -45,7 +45,7 @@ def edited(data, changes):
 
 
 def open_pack(data):
-    return Pack.from_bytes(data, "pack", PROJECT, {"camera": public_key(DEVICE)}.get)
+    return Pack.from_bytes(data, "pack", [PROJECT], {"camera": public_key(DEVICE)}.get)
 
 
 def sealed(archive):

@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save
 from edgecdl import Project
 from edgecdl.config import Config
 from edgecdl.data.arrivals import group_in
+from edgecdl.fleet.facts import lifecycle_of
 from edgecdl.store.migrations.settings import drop_retired_settings, migrate_settings
 from edgecdl.store.objects import Objects
 from edgecdl_runtime.errors import FormatError
@@ -199,6 +200,20 @@ def test_what_devices_read_and_send_is_still_at_schema_1_and_a_newer_project_is_
     for kind in (BundleManifest, Card, Enrolment, Index, Receipt, PackManifest):
         assert kind.model_fields["schema_number"].default == 1
     origin = project.store / "origin.json"
-    origin.write_text(origin.read_text().replace('"schema": 3', '"schema": 4'))
-    with pytest.raises(FormatError, match="4 is newer than 3; upgrade"):
+    origin.write_text(origin.read_text().replace('"schema": 4', '"schema": 5'))
+    with pytest.raises(FormatError, match="5 is newer than 4; upgrade"):
         Project(project.folder)
+
+
+def test_a_version_that_was_withdrawn_before_the_upgrade_is_not_pending_after_it(root):
+    path = root / "project/store/versions/2.json"
+    for number in (2, 3):  # a cycle made them from version 1, and a person then made version 4
+        record = json.loads(path.with_stem(str(number)).read_text())
+        record["round"]["batch"] = "abc"
+        path.with_stem(str(number)).write_text(json.dumps(record))
+    offers = json.loads((root / "project/store/offers.json").read_text())
+    (root / "project/store/offers.json").write_text(
+        json.dumps(offers | {"offers": offers["offers"][:1]})
+    )
+    lifecycle = lifecycle_of(Project(root / "project"))
+    assert (lifecycle.live.version, lifecycle.pending) == (1, None)

@@ -6,7 +6,7 @@ import warnings
 import click
 from PIL.Image import DecompressionBombWarning
 
-from edgecdl.cli import device, fleet, host, label, library, models, rounds
+from edgecdl.cli import device, fleet, host, label, library, models, monitoring, rounds
 from edgecdl_runtime.errors import EdgecdlError, MissingExtraError, first_line
 
 
@@ -33,6 +33,7 @@ class _Group(click.Group):
         *rounds.COMMANDS,
         *models.COMMANDS,
         *fleet.COMMANDS,
+        *monitoring.COMMANDS,
         label.label,
         *library.COMMANDS,
         device.device,

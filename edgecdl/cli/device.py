@@ -101,8 +101,10 @@ def status(backend: BackendName, state: Path, as_json: bool) -> None:
 
     Example: edgecdl device status --json
     """
-    result = asdict(Device(state, backend).status())
-    show(as_json, result, _listed(result | {"problems": "; ".join(result["problems"]) or None}))
+    found = Device(state, backend).status()
+    changes = "; ".join(f"{camera}: {change}" for camera, change in found.changes.items())
+    texts = {"problems": "; ".join(found.problems) or None, "changes": changes or None}
+    show(as_json, asdict(found), _listed(asdict(found) | texts))
 
 
 @device.command()

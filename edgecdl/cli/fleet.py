@@ -1,6 +1,5 @@
 """Commands that admit devices, serve them releases, and adapt to what they send."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import datetime
@@ -21,15 +20,11 @@ from edgecdl.cli.common import (
     show,
     trains,
 )
-from edgecdl_runtime.errors import BusyError, ExchangeError
 from edgecdl_runtime.system.units import write_units
 
 if TYPE_CHECKING:
     from edgecdl.fleet.cycle import Cycled
-    from edgecdl.fleet.publishing import Published
     from edgecdl.fleet.roster import Row
-
-_log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -77,14 +72,10 @@ def fleet(project: Path, as_json: bool) -> None:
 
     Example: edgecdl fleet --json
     """
-    from edgecdl.fleet import collect, roster
+    from edgecdl.fleet.collecting import refresh
+    from edgecdl.fleet.roster import roster
 
-    opened = open_project(project)
-    try:
-        for reason in collect(opened).set_aside:
-            _log.warning("set aside: %s", reason)
-    except (BusyError, ExchangeError) as error:
-        _log.warning("this is as of the last collection, since %s", error)
+    refresh(opened := open_project(project))
     found = roster(opened)
     text = records(list(map(_cells, found))) or "No devices yet; `edgecdl enroll` admits one."
     show(as_json, list(map(asdict, found)), text)
@@ -92,17 +83,37 @@ def fleet(project: Path, as_json: bool) -> None:
 
 @click.command()
 @click.option("--to", multiple=True, help="Only this device, for now. May be repeated.")
+@click.option("--again", is_flag=True, help="As a new release, for devices that rolled it back.")
 @project_option
 @json_option
-def publish(to: tuple[str, ...], project: Path, as_json: bool) -> None:
+def publish(to: tuple[str, ...], again: bool, project: Path, as_json: bool) -> None:
     """Export the current version to the exchange, for devices to `sync`.
 
     Example: edgecdl publish --to gate-1
     """
     from edgecdl import fleet
 
-    result = fleet.publish(open_project(project), to)
-    show(as_json, asdict(result), _published(result))
+    result = fleet.publish(open_project(project), to, again=again)
+    show(as_json, asdict(result), f"Published {result}.")
+
+
+@click.command()
+@project_option
+@json_option
+def rekey(project: Path, as_json: bool) -> None:
+    """Replace the project's key. Each device follows at its next sync, and refuses the old one.
+
+    Example: edgecdl rekey
+    """
+    from edgecdl import fleet
+
+    result = fleet.rekey(open_project(project))
+    lines = [
+        "Replaced the project's key. Back the project up now: earlier backups lack the new one.",
+        "`edgecdl fleet` shows which devices have yet to follow.",
+        *(f"{name} takes no release until its edgecdl is upgraded." for name in result.outdated),
+    ]
+    show(as_json, asdict(result), "\n".join(lines))
 
 
 @click.command()
@@ -156,13 +167,10 @@ def _cells(row: "Row") -> dict[str, object]:
         "backend": row.backend or "-",
         "drift": "-" if row.drift is None else f"{row.drift:.2f}" + " DRIFTED" * row.drifted,
         "samples": row.waiting_samples,
+        "answers changed": "; ".join(f"{name}: {found}" for name, found in row.changes.items())
+        or "-",
         "problems": "; ".join(row.problems),
     }
-
-
-def _published(result: "Published") -> str:
-    audience = ", ".join(result.devices) if result.devices else "all devices"
-    return f"Published version {result.version} as release {result.release}, to {audience}."
 
 
 def _account(result: "Cycled") -> Iterator[str]:
@@ -171,12 +179,10 @@ def _account(result: "Cycled") -> Iterator[str]:
     yield from (f"Set aside: {reason}" for reason in collected.set_aside)
     yield from (f"Flagged {name}: {fault}." for name, fault in collected.flagged.items())
     for found in result.decisions:
-        drift = "" if found.drift is None else f", drift {found.drift:.2f}"
-        version = f" as version {found.version}" if found.version else ""
-        yield f"{found.domain}: {found.outcome}{version} ({found.images} images{drift})."
+        yield f"{found}."
         yield from (f"- {reason}" for reason in found.reasons)
-    yield from list(map(_published, result.published)) or ["Nothing was published."]
+    yield from [f"Published {made}." for made in result.published] or ["Nothing was published."]
     yield from result.advice
 
 
-COMMANDS = [enroll, revoke, fleet, publish, cycle, schedule]
+COMMANDS = [enroll, revoke, fleet, publish, rekey, cycle, schedule]

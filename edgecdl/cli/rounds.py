@@ -20,6 +20,7 @@ from edgecdl.model.intervals import describe_gain
 from edgecdl.rounds.history import Refusal, RefusedError, Round, Version, ask_command
 
 _LABELS_STAY = "People's labels stay in the library, for later rounds, until you `forget` them."
+_PUBLISH = "Devices get it once you `publish` or `export` it."
 _domain_option = click.option(
     "--domain", required=True, help="The site, season or camera. May be reused."
 )
@@ -57,13 +58,19 @@ def log(project: Path, as_json: bool) -> None:
 
     Example: edgecdl log
     """
-    versions = open_project(project).versions
-    current, listed, rows = versions.current(), [], []
-    for entry in versions.history():
+    from edgecdl.fleet.facts import lifecycle_of
+
+    opened = open_project(project)
+    versions, history = opened.versions, opened.versions.history()
+    lifecycle = lifecycle_of(opened)
+    current, listed, rows = lifecycle.current, [], []
+    for entry in history:
         is_current = isinstance(entry, Version) and entry.number == current
         pruned = isinstance(entry, Version) and versions.is_pruned(entry.number)
-        listed.append(_describe(entry, project) | {"current": is_current, "pruned": pruned})
-        rows.append({"": "*" * is_current, **_cells(entry, " (pruned)" * pruned)})
+        state = lifecycle.state(entry.number) if isinstance(entry, Version) else None
+        marks = {"current": is_current, "pruned": pruned, "state": state}
+        listed.append(_describe(entry, project) | marks)
+        rows.append({"": "*" * is_current, **_cells(entry, " (pruned)" * pruned, state)})
     show(as_json, listed, records(rows) or "No versions yet; `edgecdl learn` makes the first.")
 
 
@@ -72,12 +79,12 @@ def log(project: Path, as_json: bool) -> None:
 @project_option
 @json_option
 def revert(version: int, project: Path, as_json: bool) -> None:
-    """Make VERSION current. The next round starts from it.
+    """Make VERSION current. Your next round starts from it; `publish` gives it to devices.
 
     Example: edgecdl revert 2
     """
     record = open_project(project).revert(version)
-    show(as_json, _describe(record), f"Version {version} is current. {_LABELS_STAY}")
+    show(as_json, _describe(record), f"Version {version} is current. {_PUBLISH} {_LABELS_STAY}")
 
 
 def run_round(run: Callable[[], Version], as_json: bool, project: Path = Path()) -> None:
@@ -90,7 +97,7 @@ def run_round(run: Callable[[], Version], as_json: bool, project: Path = Path())
         raise click.exceptions.Exit(REFUSED) from None
     made = version.round
     lines = [f"Version {version.number} is current{_work(made)}", *_notes(made)]
-    lines += [*_effect(version, project), _guard(version)]
+    lines += [*_effect(version, project), _guard(version), _PUBLISH]
     show(as_json, _describe(version), "\n".join(lines))
 
 
@@ -127,7 +134,7 @@ def _effect(version: Version, project: Path) -> Iterator[str]:
 
 def _work(made: Round) -> str:
     if made.kind == "edit":
-        return ". Devices get it with `edgecdl publish`."
+        return "."
     if made.kind == "verify":
         return f": all {made.held_out} images of {made.domain} are held out with its guard set."
     return (
@@ -186,9 +193,10 @@ def _verdict(entry: Version | Refusal) -> str:
     return "needs labels" if entry.round.needs_labels else "refused"
 
 
-def _cells(entry: Version | Refusal, note: str) -> dict[str, object]:
+def _cells(entry: Version | Refusal, note: str, state: str | None) -> dict[str, object]:
     return {
         "version": f"{entry.number}{note}" if isinstance(entry, Version) else "refused",
+        "state": state or "-",
         "from": entry.parent or "-",
         "round": entry.round.kind,
         "domain": entry.round.domain or "-",

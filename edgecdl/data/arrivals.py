@@ -23,7 +23,7 @@ class Arrivals:
     pictures: Pictures
     origins: dict[int, Origin] = field(default_factory=dict)  # by key
     unreadable: int = 0
-    statistics: dict[str, list[Statistics]] = field(default_factory=dict)  # by device
+    statistics: dict[str, Statistics] = field(default_factory=dict)  # by device
 
     @property
     def keys(self) -> list[int]:

@@ -13,7 +13,7 @@ from PIL import Image, ImageChops
 
 from edgecdl.data.pictures import Pictures, png
 from edgecdl_runtime.frames.images import prepare
-from edgecdl_runtime.frames.thumbnails import thumbnail
+from edgecdl_runtime.frames.thumbnails import COLOURS, thumbnail
 
 SAME = 4  # levels out of 255. A fixed camera's different frames begin just above this
 SIMILAR = 16  # the most that a rough copy differs by
@@ -48,7 +48,7 @@ class Copies:
 
 
 def _unit(thumbnails: NDArray[np.int16]) -> NDArray[np.float32]:
-    points = thumbnails.astype(np.float32)
+    points = thumbnails[..., :COLOURS].astype(np.float32)
     units: NDArray[np.float32] = points / (np.linalg.norm(points, axis=-1, keepdims=True) + 1e-6)
     return units
 

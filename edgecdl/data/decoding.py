@@ -13,7 +13,7 @@ from tqdm import tqdm
 from edgecdl.data.pictures import Forms, Pictures
 from edgecdl_runtime.errors import ImageError, InputError
 from edgecdl_runtime.frames.images import prepare, read_image
-from edgecdl_runtime.frames.thumbnails import Gallery, thumbnail
+from edgecdl_runtime.frames.thumbnails import Gallery, is_blank, thumbnail
 from edgecdl_runtime.frames.video import video_frames
 
 _log = logging.getLogger(__name__)
@@ -65,7 +65,9 @@ def distinct_frames(video: Path, size: int) -> Iterator[Forms | ImageError]:
     seen, kept, stride = Gallery(_VIDEO_FRAMES), [], 1
     try:
         for number, frame in enumerate(video_frames(video)):
-            if number % stride == 0 and seen.admit(thumbnail(prepare(frame, size))):
+            if number % stride or is_blank(pixels := prepare(frame, size)):
+                continue
+            if seen.admit(thumbnail(pixels)):
                 kept.append(Forms.of(frame, size, keep=True))
             if len(kept) > _VIDEO_FRAMES:
                 kept, stride = kept[::2], 2 * stride

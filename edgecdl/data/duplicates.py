@@ -1,6 +1,9 @@
-"""Find near-duplicates among sets of images, in memory that grows with one set only."""
+"""Find near-duplicates among sets of images, in memory that grows with one set only.
 
-from collections.abc import Iterator
+Pictures that a label or the model tells apart are never near-duplicates.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -12,16 +15,17 @@ from torch import Tensor
 from edgecdl.data.sets import Images, Labelled
 from edgecdl_runtime.frames.thumbnails import CELLS, TOLERANCE, Gallery
 
-_Set = TypeVar("_Set", Images, Labelled)
+Classify = Callable[[Images], Tensor]
+ImageSet = TypeVar("ImageSet", Images, Labelled)
 _REMEMBERED = 16_384  # so that time grows linearly
 _TELLING_CELLS = 16
 _SURVEYED = 2048  # images that those cells are chosen by
 
 
-class Lookalikes(Generic[_Set]):
+class Lookalikes(Generic[ImageSet]):
     """An index of one set of images. Labelled ones are alike only if their labels are the same."""
 
-    def __init__(self, images: _Set) -> None:
+    def __init__(self, images: ImageSet) -> None:
         points, start = np.empty((len(images), CELLS + 1)), 0
         for part in _points(images):
             points[start : start + len(part)] = part
@@ -32,23 +36,47 @@ class Lookalikes(Generic[_Set]):
         self._telling = spread.argsort()[-_TELLING_CELLS:]
         self._coarse: KDTree = KDTree(points[:, self._telling])
 
-    def of(self, images: _Set) -> Tensor:
+    def of(self, images: ImageSet) -> Tensor:
         """Return which indexed images are near-duplicates of any of `images`."""
-        found = torch.zeros(self._tree.n, dtype=torch.bool)
+        return self.both(images)[0]
+
+    def both(self, images: ImageSet) -> tuple[Tensor, Tensor]:
+        """Also return which of `images` those are near-duplicates of."""
+        found, theirs, start = torch.zeros(self._tree.n).bool(), torch.zeros(len(images)).bool(), 0
         for part in _points(images):
             nearest, _ = self._coarse.query(
                 part[:, self._telling], p=np.inf, distance_upper_bound=TOLERANCE + 1
             )
-            for cells in part[np.isfinite(nearest)]:
-                found[self._tree.query_ball_point(cells, TOLERANCE, p=np.inf)] = True
-        return found
+            for row in np.flatnonzero(np.isfinite(nearest)).tolist():
+                matches = self._tree.query_ball_point(part[row], TOLERANCE, p=np.inf)
+                found[matches], theirs[start + row] = True, bool(matches)
+            start += len(part)
+        return found, theirs
 
 
-def one_of_each(images: Images) -> Tensor:
-    """Return which images are neither blank nor near-duplicates of an earlier one."""
+def copies(images: Images, others: Images, classify: Classify) -> Tensor:
+    """Return which `images` are near-duplicates of `others`. Only suspects are classified."""
+    found, theirs = Lookalikes(images).both(others)
+    if found.any():
+        first, second = (Labelled(part, classify(part)) for part in (images[found], others[theirs]))
+        found[found.clone()] = Lookalikes(first).of(second)
+    return found
+
+
+def one_of_each(images: Images, classify: Classify) -> Tensor:
+    """Return which images are not near-duplicates of an earlier one."""
+    labels = torch.zeros(len(images), dtype=torch.long)
+    if (kept := _firsts(images, labels)).all():
+        return kept
+    suspects = Lookalikes(images).of(images[~kept])
+    labels[suspects] = classify(images[suspects])
+    return _firsts(images, labels)
+
+
+def _firsts(images: Images, labels: Tensor) -> Tensor:
     seen = Gallery(min(len(images), _REMEMBERED))
-    kept = [seen.admit(cells) for part in images.thumbnails() for cells in part]
-    return torch.tensor(kept, dtype=torch.bool)
+    thumbnails = (cells for part in images.thumbnails() for cells in part)
+    return torch.tensor(list(map(seen.admit, thumbnails, labels.tolist())), dtype=torch.bool)
 
 
 def _points(images: Images | Labelled) -> Iterator[NDArray[np.float64]]:

@@ -2,6 +2,8 @@
 
 Invariants: a guard image was never trained on; neither it, its near-duplicates
 nor the rest of its group is trained on afterwards; and a class keeps half its images to train on.
+A class that is mostly one scene, such as a sound part before a fixed camera, is the exception: it
+gives guard images though their near-duplicates are trained on, or the gate could not protect it.
 """
 
 from dataclasses import dataclass
@@ -11,8 +13,8 @@ from torch import Tensor
 
 from edgecdl.config import Memory
 from edgecdl.data.arrivals import NO_GROUP
-from edgecdl.data.duplicates import Lookalikes
-from edgecdl.data.sets import Images, Labelled, rank_within_class
+from edgecdl.data.duplicates import ImageSet, Lookalikes
+from edgecdl.data.sets import Labelled, rank_within_class
 
 _OF_A_FOUND_GROUP = 6
 _TRIES_PER_IMAGE = 5  # candidates tried for each wanted guard image, before a class goes short
@@ -54,7 +56,8 @@ def split_guard(
         chosen[members] = rank_within_class(labels, torch.zeros(len(labels))) < room[labels]
         if found[index]:
             chosen &= chosen.cumsum(0) <= _OF_A_FOUND_GROUP
-        related = members | lookalikes.of(data[chosen])
+        is_one_scene = 2 * lookalikes.of(data[index : index + 1]).sum() > counts[label]
+        related = members if is_one_scene else members | lookalikes.of(data[chosen])
         lost = data.labels[out | related].bincount(minlength=len(held))
         if trained[related].any() or (2 * lost > counts).any():
             continue
@@ -64,7 +67,7 @@ def split_guard(
     return Split(train=~out, held=guard)
 
 
-def split_stream(images: Images, groups: Tensor, trained: Tensor, config: Memory) -> Split:
+def split_stream(images: ImageSet, groups: Tensor, trained: Tensor, config: Memory) -> Split:
     """Hold back the first of the images that are not `trained` (N,), and their near-duplicates.
 
     Whole groups come first, since only those can later give guard images. A stream of a few long

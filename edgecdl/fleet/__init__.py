@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from edgecdl.fleet.collecting import collect
+from edgecdl.fleet.rekeying import rekey
 from edgecdl.fleet.roster import roster
 
 if TYPE_CHECKING:
     from edgecdl.fleet.cycle import run_cycle
     from edgecdl.fleet.publishing import publish
 
-__all__ = ["collect", "publish", "roster", "run_cycle"]
+__all__ = ["collect", "publish", "rekey", "roster", "run_cycle"]
 
 _WITH_TORCH = {"publish": "publishing", "run_cycle": "cycle"}
 

@@ -6,16 +6,23 @@ trusted is set aside; its device, if it is a real one, finds it missing and send
 
 import logging
 import re
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import groupby
 
-from edgecdl.fleet.pooling import flag, usable
+from edgecdl.fleet.mirroring import own_index
+from edgecdl.fleet.pooling import flag, is_usable
 from edgecdl.project import Project
-from edgecdl_runtime.errors import ExchangeError, FormatError
+from edgecdl.store.inbox import Judge
+from edgecdl.store.revocations import share_revocations
+from edgecdl_runtime.errors import EdgecdlError, ExchangeError, FormatError
 from edgecdl_runtime.exchange import PACKS, SET_ASIDE, Exchange, receipt_path
 from edgecdl_runtime.formats import pack
 from edgecdl_runtime.formats.notices import Receipt
-from edgecdl_runtime.frames.thumbnails import Gallery
+from edgecdl_runtime.statistics.drift import ResidualCovariance, drift
+from edgecdl_runtime.statistics.gmm import Gmm
+from edgecdl_runtime.statistics.summary import Statistics
 from edgecdl_runtime.system.files import sha256
 
 _log = logging.getLogger(__name__)
@@ -34,27 +41,59 @@ class Collected:
 
 def collect(project: Project) -> Collected:
     found, config = Collected(), project.config.cycle
-    with project.writing():
+    with project.managing():
         exchange, key = project.exchange(), project.devices.signing_key()
+        own_index(project, exchange)  # with an old key, it would set every pack aside
+        share_revocations(project, exchange)
+        judge = _judge(project)
         each = config.inbox_images // max(len(project.devices.admitted()), 1)
         room = min(max(each, _LEAST_ROOM), config.max_images)
         paths = [path for path in exchange.list(PACKS) if path.lower().endswith(pack.SUFFIX)]
         for _, folder in groupby(paths, lambda path: path.rpartition("/")[0]):
-            senders = {path: _take(project, exchange, path, room, found) for path in folder}
+            senders = {path: _take(project, exchange, path, room, judge, found) for path in folder}
             try:
                 for device in set(filter(None, senders.values())):
                     receipt = Receipt(device=device, packs=project.inbox.receipts(device))
                     exchange.write(receipt_path(device), receipt.to_bytes(key))
-                for path in filter(senders.get, senders):
-                    exchange.remove(path)
             except ExchangeError as error:
                 _log.warning("%s; those packs will be acknowledged next time", error)
+                continue
+            for path in filter(senders.get, senders):
+                with suppress(ExchangeError):  # it is another user's, whose device removes it
+                    exchange.remove(path)
         _prune_set_aside(project, exchange)
     return found
 
 
+def refresh(project: Project) -> None:
+    """Collect for someone who only wants to look, and so is served even if that fails."""
+    try:
+        for reason in collect(project).set_aside:
+            _log.warning("set aside: %s", reason)
+    except (EdgecdlError, OSError) as error:
+        _log.warning("this is as of the last collection, since %s", error)
+
+
+def _judge(project: Project) -> Judge:
+    """Judge drift as the device's status does: only by the statistics of the model that it runs."""
+
+    @cache
+    def known(release: int) -> tuple[Gmm, ResidualCovariance] | None:
+        with suppress(EdgecdlError):  # its version is pruned or damaged
+            if record := project.releases.records.get(release):
+                gmm, covariance = project.versions.known(record.version)
+                return record.rounded(gmm), covariance
+        return None
+
+    def judge(sent: Statistics, release: int | None) -> float:
+        found = known(release or 0)
+        return drift(sent.recent, *found) if found and sent.recent.is_like(found[0]) else 0.0
+
+    return judge
+
+
 def _take(
-    project: Project, exchange: Exchange, path: str, room: int, found: Collected
+    project: Project, exchange: Exchange, path: str, room: int, judge: Judge, found: Collected
 ) -> str | None:
     """Return the pack's device, once the pack is in the inbox."""
     origin = ascii(path)[1:-1]
@@ -73,10 +112,10 @@ def _take(
         return None
     # A fair draw, if they are too many. A device sends no junk, unless it is broken.
     drawn = sorted(opened.samples, key=lambda sample: sha256(sample.image))[:room]
-    samples = list(usable(drawn, project.image_size, Gallery(len(drawn) + 1)))
+    samples = [sample for sample in drawn if is_usable(sample, project.image_size)]
     device = opened.manifest.device
     fault = flag(opened.manifest.statistics, len(drawn), len(samples))
-    if (added := project.inbox.add(pack.Pack(opened.manifest, samples), fault, room)) is None:
+    if (added := project.inbox.add(replace(opened, samples=samples), fault, room, judge)) is None:
         found.duplicates += 1
         return device
     found.packs, found.samples = found.packs + 1, found.samples + added

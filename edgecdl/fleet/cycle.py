@@ -1,40 +1,30 @@
-"""One unattended round: collect, decide, adapt, gate, export, publish.
+"""One unattended round: collect, decide, adapt, gate, export, publish, and tell the owner.
 
-It holds the project's lock throughout. Each step reads what the last one stored, so a cycle that
-is killed anywhere is finished by the next.
+Each step reads what the last one stored, so a cycle that is killed anywhere is finished by the
+next. People may revoke, revert and publish meanwhile, so each step asks the lifecycle afresh.
 """
 
-import secrets
-import time
-from collections.abc import Mapping
+import logging
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
-from typing import Any, Literal
+from typing import Any
 
+from edgecdl.fleet.alerts import advice
 from edgecdl.fleet.collecting import Collected, collect
-from edgecdl.fleet.pooling import shares
-from edgecdl.fleet.publishing import Published, mirror, publish
-from edgecdl.fleet.streams import highest_drift, waiting_stream
-from edgecdl.fleet.trials import obstacles, open_trial, promote
+from edgecdl.fleet.deciding import decide, describe_failure
+from edgecdl.fleet.facts import lifecycle_of
+from edgecdl.fleet.notifying import notify
+from edgecdl.fleet.publishing import advance, publish_pending
 from edgecdl.project import Project
-from edgecdl.rounds.history import Refusal, RefusedError, ask_command
+from edgecdl.rounds.history import now
 from edgecdl.rounds.request import Request
 from edgecdl.store import states
-from edgecdl.store.training import run_round
-from edgecdl_runtime.errors import EdgecdlError, InputError, NumericalError
+from edgecdl.store.cycles import CycleRecord, Decision, Published
+from edgecdl_runtime.errors import EdgecdlError
 
-Outcome = Literal["too few images", "no drift", "accepted", "refused", "needs labels", "failed"]
-_Waiting = Mapping[str, Mapping[str | None, int]]  # samples by device and batch
-
-
-@dataclass(frozen=True)
-class Decision:
-    domain: str
-    outcome: Outcome
-    images: int
-    drift: float | None = None
-    version: int | None = None
-    reasons: list[str] = field(default_factory=list)
+_log = logging.getLogger(__name__)
+_KILLED = "it was killed before it ended, perhaps for lack of memory"
+_UNFINISHED = 100  # records that are searched for a cycle that was killed
 
 
 @dataclass
@@ -48,110 +38,83 @@ class Cycled:
 
 def run_cycle(project: Project, **options: Any) -> Cycled:
     """`options` are those of `Project.adapt`: method, epochs, device and seed."""
-    request = Request.of(project.config, "adapt", "each", **options)  # each domain gets a copy
-    with project.writing():
-        project.existing()
-        result = Cycled(collect(project))
-        _settle(project)
-        mirror(project, project.exchange())
-        if trial := open_trial(project):
-            if reasons := obstacles(project, trial):
-                return replace(result, advice=reasons)
-            result.published.append(promote(project, trial))
-        domains: dict[str, dict[str, Mapping[str | None, int]]] = {}
-        waiting = project.inbox.waiting()
-        for name, member in project.devices.admitted().items():
-            domains.setdefault(member.domain, {})[name] = waiting.get(name, {})
-        for name in sorted(domains):
-            own = replace(
-                request, domain=name, batch=secrets.token_hex(8), started=time.monotonic()
-            )
-            result.decisions.append(_decide(project, own, domains[name]))
-            result.advice += filter(None, [_labelling_advice(project, name)])
-        _settle(project)
+    result, record, number = Cycled(Collected()), CycleRecord(started=now()), None
+    with ExitStack() as lock:
         try:
-            if _is_unpublished(project):
-                result.published.append(publish(project, _first_devices(project)))
-        except EdgecdlError as error:
-            result.error = str(error)
+            lock.enter_context(project.writing())
+            _report_killed(project)
+            number = _save(project, record)
+            _run(project, Request.of(project.config, "adapt", "each", **options), result)
+        except Exception as error:
+            _end(project, record, number, replace(result, error=describe_failure(error)))
+            raise
+        _end(project, record, number, result)
     return result
 
 
-def _decide(project: Project, request: Request, waiting: _Waiting) -> Decision:
-    config, domain = project.config.cycle, request.domain
-    counts = {device: sum(batches.values()) for device, batches in waiting.items()}
-    stream = waiting_stream(project, shares(counts, config))
-    count = len(stream.origins)
-    if count < config.min_images:
-        reason = f"A round needs {config.min_images} distinct images."
-        return Decision(domain, "too few images", count, reasons=[reason])
-    refused = {refusal.round.batch for refusal in project.versions.refusals()} - {None}
-    new = sum(n for tried in waiting.values() for batch, n in tried.items() if batch not in refused)
-    if 4 * new < config.min_images:  # or it would try its luck with the gate again and again
-        reason = "Too few have come since these were refused."
-        return Decision(domain, "too few images", count, reasons=[reason])
-    state = states.load(project.versions, project.existing())
-    state.model.to(request.device)
-    drift = round(highest_drift(project, state, stream, refused), 3)
-    if drift <= 1 and not _has_grown(project, domain, min(new, count)):
-        return Decision(domain, "no drift", count, drift)
-    project.inbox.tag(waiting, str(request.batch))
+def _run(project: Project, request: Request, result: Cycled) -> None:
+    project.existing()
+    result.collected = collect(project)
+    _settle(project)
+    result.published += advance(project)
+    fleets = None
+    for domain in sorted({member.domain for member in project.devices.admitted().values()}):
+        lifecycle = lifecycle_of(project, project.exchange())
+        if lifecycle.wait() or lifecycle.trial or lifecycle.base is None:
+            break
+        if fleets is None:
+            fleets = lifecycle.base, states.load(project.versions, lifecycle.base)
+            fleets[1].model.to(request.device)
+        result.decisions.append(decide(project, replace(request, domain=domain), lifecycle, fleets))
+    _settle(project)
     try:
-        version = run_round(project, request, stream)
-        return Decision(domain, "accepted", count, drift, version.number)
-    except RefusedError as error:
-        outcome: Outcome = "needs labels" if error.refusal.round.needs_labels else "refused"
-        return Decision(domain, outcome, count, drift, reasons=error.refusal.reasons)
-    except (InputError, NumericalError) as error:  # the other domains still get their rounds
-        return Decision(domain, "failed", count, drift, reasons=[str(error)])
-
-
-def _has_grown(project: Project, domain: str, new: int) -> bool:
-    """A domain that was adapted to shows no drift, but more of its images still teach more.
-
-    They are worth a round once they are half as many as it has had, or as a round can take.
-    """
-    naming = project.naming()
-    own = (count for count in project.library.counts() if count.domain == domain)
-    guessed = (count for count in own if not naming.read(count.labels).by_person)
-    learnt = sum(count.images for count in guessed if naming.read(count.labels).name)
-    return 0 < min(learnt, project.config.cycle.max_images) <= 2 * new
+        result.published += publish_pending(project)
+    except EdgecdlError as error:
+        result.error = str(error)
+    lifecycle = lifecycle_of(project)
+    result.advice = advice(project) + [
+        f"Version {found.version} is not published, since a person published another meanwhile."
+        for found in result.decisions
+        if found.version and found.version not in lifecycle.lineage(lifecycle.base)
+    ]
 
 
 def _settle(project: Project) -> None:
     """Mark the samples that accepted rounds have used."""
-    project.inbox.mark_used(
-        {version.round.batch for version in project.log() if version.round.batch}
+    with project.managing():
+        project.inbox.mark_used(
+            {version.round.batch for version in project.log() if version.round.batch}
+        )
+
+
+def _report_killed(project: Project) -> None:
+    """The owner is told at once, since this cycle may be killed as well."""
+    for number, record in project.cycles.newest(_UNFINISHED).items():
+        if record.finished is None and record.error is None:
+            _save(project, killed := record.model_copy(update={"error": _KILLED}), number)
+            notify(project, killed)
+
+
+def _end(project: Project, begun: CycleRecord, number: int | None, result: Cycled) -> None:
+    record = CycleRecord(
+        started=begun.started,
+        finished=now(),
+        packs=result.collected.packs,
+        samples=result.collected.samples,
+        decisions=result.decisions,
+        published=result.published,
+        advice=result.advice,
+        error=result.error,
     )
+    _save(project, record, number)
+    notify(project, record)
 
 
-def _is_unpublished(project: Project) -> bool:
-    """A cycle publishes only after a round of its own; a person publishes their own work."""
-    current = project.existing()
-    offered = (project.releases.version_of(o.release) for o in project.releases.index().offers)
-    newest = max(filter(None, offered), default=0)
-    is_last = current == max(project.versions.numbers())
-    return is_last and current > newest and project.versions.record(current).round.batch is not None
-
-
-def _first_devices(project: Project) -> set[str]:
-    listed = set(project.config.publish.first)
-    first = listed & set(project.devices.admitted())
-    if listed and not first:
-        raise InputError("publish.first names no enrolled device; correct it in edgecdl.toml")
-    return first
-
-
-def _labelling_advice(project: Project, domain: str) -> str | None:
-    own = [entry for entry in project.versions.history() if entry.round.domain == domain]
-    refusals = list(takewhile(lambda entry: isinstance(entry, Refusal), reversed(own)))
-    if not refusals:
+def _save(project: Project, record: CycleRecord, number: int | None = None) -> int | None:
+    """A full disk must not keep the owner from being told of it."""
+    try:
+        with project.managing():
+            return project.cycles.save(record, number)
+    except (EdgecdlError, OSError) as error:
+        _log.warning("this cycle's record cannot be written: %s", error)
         return None
-    command = ask_command(refusals[0], project.folder)
-    if refusals[0].round.needs_labels:
-        return f"{domain} needs labels. Answer a few questions: {command}"
-    if len(refusals) < project.config.cycle.refusals:
-        return None
-    return (
-        f"{domain} has been refused {len(refusals)} times in a row. Label a few images: {command}"
-    )

@@ -1,6 +1,6 @@
 """Decide, from what a domain's devices have sent, how they make up one stream. No I/O."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from statistics import median_low
 
@@ -8,7 +8,7 @@ from edgecdl.config import Cycle
 from edgecdl_runtime.errors import ImageError
 from edgecdl_runtime.formats.pack import Sample
 from edgecdl_runtime.frames.images import prepare
-from edgecdl_runtime.frames.thumbnails import Gallery, thumbnail
+from edgecdl_runtime.frames.thumbnails import is_blank
 from edgecdl_runtime.statistics.summary import Statistics
 
 _FLOOD = 50  # frames, from which a camera can be judged
@@ -16,24 +16,23 @@ _FEWEST_CHANGES = 2  # one visitor comes, and goes
 _MOST_JUNK = 0.9
 
 
-def usable(samples: Iterable[Sample], size: int, seen: Gallery) -> Iterator[Sample]:
-    """Yield those that are readable, not blank, and like none that has been `seen`."""
-    for sample in samples:
-        with suppress(ImageError):
-            if seen.admit(thumbnail(prepare(sample.image, size))):
-                yield sample
+def is_usable(sample: Sample, size: int) -> bool:
+    """Whether it is readable, and not blank."""
+    with suppress(ImageError):
+        return not is_blank(prepare(sample.image, size))
+    return False
 
 
 def flag(statistics: Statistics | None, samples: int, usable: int) -> str | None:
-    """Return why a pack's camera seems broken. One that sees a little, rarely, is not."""
+    """Return why a pack's camera seems broken. One whose scene is flat or still is not."""
     if usable < (1 - _MOST_JUNK) * samples:
-        return "blank, repeated or unreadable samples"
+        return "blank or unreadable samples"
     if statistics is None or statistics.count < _FLOOD:
         return None
     changes = statistics.count - statistics.blank - statistics.frozen
     if changes >= _FEWEST_CHANGES:
         return None
-    return "black or blank frames" if statistics.blank > statistics.frozen else "frozen frames"
+    return "black frames" if statistics.blank > statistics.frozen else "frozen frames"
 
 
 def shares(waiting: Mapping[str, int], config: Cycle) -> dict[str, int]:

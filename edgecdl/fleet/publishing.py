@@ -1,127 +1,134 @@
-"""Put the current version on offer, and keep the exchange in step with the project.
-
-The project's own copy of the offers is written first. The exchange is then made to match it,
-bundles before the index that names them, so a killed or tampered-with publication mends itself.
-"""
+"""Put versions on offer: a person any, and a cycle those that the lifecycle allows."""
 
 import logging
-import re
 from collections.abc import Collection
-from dataclasses import dataclass
 
+from edgecdl.fleet.facts import installed_by_hand, lifecycle_of
+from edgecdl.fleet.mirroring import highest_bundle, mirror, own_index
+from edgecdl.lifecycle import Lifecycle, Publication
 from edgecdl.project import Project
+from edgecdl.rounds.history import now
 from edgecdl.store import exports
+from edgecdl.store.cycles import Published
+from edgecdl.store.revocations import share_revocations
 from edgecdl_runtime.errors import FormatError, InputError
-from edgecdl_runtime.exchange import BUNDLES, INDEX, Exchange, bundle_path
-from edgecdl_runtime.formats import notices
-from edgecdl_runtime.formats.archive import public_key
-from edgecdl_runtime.formats.bundle import SUFFIX, Bundle
+from edgecdl_runtime.exchange import Exchange
+from edgecdl_runtime.formats.bundle import Bundle
 from edgecdl_runtime.formats.card import Precision, Target
-from edgecdl_runtime.formats.notices import Index, Offer
-from edgecdl_runtime.system.files import MAX_FILE_BYTES, sha256, write_atomically
+from edgecdl_runtime.system.files import write_atomically
 
 _log = logging.getLogger(__name__)
-_MOST_FORGOTTEN = 10_000  # releases since a backup; a device that claims more is broken
 
 
-@dataclass(frozen=True)
-class Published:
-    version: int
-    release: int
-    devices: list[str] | None  # None: all of them
-
-
-def publish(project: Project, to: Collection[str] = ()) -> Published:
+def publish(project: Project, to: Collection[str] = (), *, again: bool = False) -> Published:
     """Offer the current version to the devices `to`, or to all.
 
     If it is the newest release already, that is only offered more widely: a device that has rolled
-    it back does not get it again.
+    it back does not get it, unless `again` makes a new release of it.
     """
-    config = project.config.publish
+    with project.managing():
+        version, exchange = project.existing(), project.exchange()
+        own_index(project, exchange)
+        share_revocations(project, exchange)
+        if unknown := set(to) - set(project.devices.admitted()):
+            raise InputError(f"{min(unknown)!r} is no enrolled device; `edgecdl fleet` lists them")
+        before = lifecycle_of(project, exchange)
+        release = _release(project, exchange, before, version, again=again)
+        devices, newest = sorted(set(to)) or None, before.newest
+        if devices and newest and newest.release == release and not before.rolled_back_by(newest):
+            devices = newest.devices and sorted({*devices, *newest.devices})
+        overruled = sorted(name for name, own in before.rejected.items() if own == release)
+        result = _offer(project, exchange, Published(version, release, devices), overruled)
+        _say_what_it_undoes(before, lifecycle_of(project))
+    return result
+
+
+def advance(project: Project) -> list[Published]:
+    """Make the moves that are a cycle's to make, and mend the exchange."""
+    with project.managing():
+        exchange, done = project.exchange(), []
+        lifecycle = lifecycle_of(project, exchange)
+        if (newest := lifecycle.newest) and lifecycle.needs_new_number():
+            release = _release(project, exchange, lifecycle, newest.version)
+            again = Published(newest.version, release, newest.devices)
+            done.append(_offer(project, exchange, again, overruled=[]))
+        elif release := installed_by_hand(project, lifecycle) or 0:
+            version = project.releases.version_of(release) or 0
+            _offer(project, exchange, Published(version, release, None), overruled=[])
+        elif (trial := lifecycle.trial) and lifecycle.may_promote():
+            done.append(_offer(project, exchange, Published(trial.version, trial.release, None)))
+        else:
+            mirror(project, exchange)
+    return done
+
+
+def publish_pending(project: Project) -> list[Published]:
+    with project.managing():
+        exchange = project.exchange()
+        lifecycle = lifecycle_of(project, exchange)
+        if (version := lifecycle.pending) is None or lifecycle.wait():
+            return []
+        listed = set(project.config.publish.first)
+        first = sorted(listed & set(project.devices.admitted()))
+        if listed and not first:
+            raise InputError("publish.first names no enrolled device; correct it in edgecdl.toml")
+        release = _release(project, exchange, lifecycle, version)
+        return [_offer(project, exchange, Published(version, release, first or None))]
+
+
+def _offer(
+    project: Project, exchange: Exchange, offer: Published, overruled: list[str] | None = None
+) -> Published:
+    """A person's publication lists the devices that it has `overruled`. A cycle's has no list."""
+    made = Publication(
+        release=offer.release,
+        version=offer.version,
+        devices=offer.devices,
+        by_person=overruled is not None,
+        after=project.versions.highest(),
+        time=now(),
+        overruled=overruled or [],
+    )
+    project.releases.set_publications([*project.releases.publications(), made])
+    mirror(project, exchange)
+    return offer
+
+
+def _release(
+    project: Project, exchange: Exchange, lifecycle: Lifecycle, version: int, *, again: bool = False
+) -> int:
+    """Return the newest release if it is this version's, or else sign one above all others."""
+    config, releases = project.config.publish, project.releases
     target = exports.target_for(
         config.precision, None if config.target == "auto" else config.target
     )
-    with project.writing():
-        version, exchange, releases = project.existing(), project.exchange(), project.releases
-        if unknown := set(to) - set(project.devices.admitted()):
-            raise InputError(f"{min(unknown)!r} is no enrolled device; `edgecdl fleet` lists them")
-        highest = _highest(project, exchange)
-        offer = _reusable(project, (version, config.precision, target), highest)
-        if offer is None:
-            built = exports.build_version(project, version, config.precision, target, None)
-            release, data = releases.sign(built, project.devices.signing_key(), highest)
-            write_atomically(releases.bundle(release), data)
-            offer = Offer(release=release, sha256=sha256(data), devices=[])
-        devices = sorted({*to, *offer.devices}) if to and offer.devices is not None else None
-        releases.set_index(
-            releases.index().with_offer(offer.model_copy(update={"devices": devices}))
-        )
-        mirror(project, exchange)
-    return Published(version, offer.release, devices)
+    own = releases.records.next_number() - 1
+    highest = highest_bundle(project, exchange, max(own, lifecycle.lost))
+    is_newest = lifecycle.newest and lifecycle.newest.release == highest > lifecycle.lost
+    if is_newest and not again and _holds(project, own, (version, config.precision, target)):
+        return own
+    built = exports.build_version(project, version, config.precision, target, None)
+    release, data = releases.sign(built, project.devices, highest)
+    write_atomically(releases.bundle(release), data)
+    return release
 
 
-def mirror(project: Project, exchange: Exchange) -> None:
-    """Make the exchange hold the project's offers, and prune old bundles from both."""
-    index, there = project.releases.index(), _index_in(project, exchange)
-    if there and there.highest > index.highest:
-        _log.warning("the exchange is ahead of this project, as after a restore; it is left so")
-        return
-    for offer in index.offers:
-        if _hash_in(exchange, offer.release) != offer.sha256:
-            data = project.releases.bundle(offer.release).read_bytes()
-            exchange.write(bundle_path(offer.release), data)
-    if index.offers and index != there:
-        exchange.write(INDEX, index.to_bytes(project.devices.signing_key()))
-    kept = project.releases.prune_bundles(project.config.publish.bundles, project.inbox.running())
-    for release in _releases_in(exchange):
-        if release < index.highest and release not in kept:
-            exchange.remove(bundle_path(release))
-
-
-def _reusable(
-    project: Project, wanted: tuple[int, Precision, Target], highest: int
-) -> Offer | None:
-    offer = project.releases.index().newest()
-    if offer is None or offer.release < max(highest, project.releases.records.next_number() - 1):
-        return None
-    made = project.releases.records.get(offer.release)
-    return offer if made and (made.version, made.precision, made.target) == wanted else None
-
-
-def _highest(project: Project, exchange: Exchange) -> int:
-    """Return the highest release that this project has signed, in the exchange or on a device."""
-    own, index = public_key(project.devices.signing_key()), _index_in(project, exchange)
-    told = [contact.condition for contact in project.inbox.contacts().values()]
-    claims = [number or 0 for found in told for number in (found.release, found.rejected)]
-    credible = project.releases.records.next_number() + _MOST_FORGOTTEN
-    highest = max([index.highest if index else 0, *(n for n in claims if n < credible)])
-    for release in reversed(_releases_in(exchange)):
-        try:
-            if release > highest:
-                data = exchange.read(bundle_path(release), MAX_FILE_BYTES) or b""
-                highest = max(highest, Bundle.from_bytes(data, "it", own).manifest.release)
-        except FormatError:
-            _log.warning("the exchange's %s is not this project's", bundle_path(release))
-    return highest
-
-
-def _index_in(project: Project, exchange: Exchange) -> Index | None:
+def _holds(project: Project, release: int, wanted: tuple[int, Precision, Target]) -> bool:
+    """Whether the project still has that release's bundle, whole, and it is what is `wanted`."""
     try:
-        data = exchange.read(INDEX, notices.MAX_BYTES) or b""
-        return Index.from_bytes(data, INDEX, public_key(project.devices.signing_key()))
-    except FormatError:
-        return None
+        card = Bundle.from_bytes(project.releases.bundle(release).read_bytes(), "it").manifest.card
+    except (FormatError, FileNotFoundError):
+        return False
+    return (card.version, card.precision, card.target) == wanted
 
 
-def _hash_in(exchange: Exchange, release: int) -> str | None:
-    try:
-        return sha256(exchange.read(bundle_path(release), MAX_FILE_BYTES) or b"")
-    except FormatError:
-        return None
-
-
-def _releases_in(exchange: Exchange) -> list[int]:
-    names = (
-        re.fullmatch(rf"{BUNDLES}/([1-9]\d*)\{SUFFIX}", path) for path in exchange.list(BUNDLES)
-    )
-    return sorted(int(name[1]) for name in names if name)
+def _say_what_it_undoes(before: Lifecycle, after: Lifecycle) -> None:
+    kept = after.lineage(after.base)
+    for number in (n for n in before.lineage(before.base) if n not in kept and not after.trial):
+        domain = before.versions[number].domain or "the classes"
+        _log.warning("this leaves out version %d, the round on %s", number, domain)
+    for number in (n for n in kept if n in before.versions and before.state(n) == "withdrawn"):
+        _log.warning("this brings back version %d, which was withdrawn", number)
+    if before.newest and before.newest.version in kept:
+        for device in before.rolled_back_by(before.newest):
+            _log.warning("this overrules %s, which rolled a release in its line back", device)

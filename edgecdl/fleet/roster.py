@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from edgecdl.project import Project
+from edgecdl_runtime.formats.archive import public_key
+from edgecdl_runtime.formats.pack import Change
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,12 @@ class Row:
     drifted: bool = False
     waiting_samples: int = 0
     problems: list[str] = field(default_factory=list)
+    changes: dict[str, Change] = field(default_factory=dict)  # by camera, when its release came
 
 
 def roster(project: Project) -> list[Row]:
     contacts, version_of = project.inbox.contacts(), cache(project.releases.version_of)
+    key = public_key(project.devices.signing_key()) if project.devices.retired_keys() else None
     rows = []
     for name, member in project.devices.members().items():
         if (contact := contacts.get(name)) is None:
@@ -30,7 +34,9 @@ def roster(project: Project) -> list[Row]:
             continue
         told = contact.condition
         rolled_back = f"it rolled release {told.rejected} back" if told.rejected else None
-        problems = filter(None, [contact.flag, rolled_back, *told.problems])
+        is_behind = key and (not contact.installed or contact.installed.project_key != key)
+        old_key = "it still trusts a key that has been replaced" if is_behind else None
+        problems = filter(None, [contact.flag, rolled_back, old_key, *told.problems])
         rows.append(
             Row(
                 name,
@@ -44,6 +50,7 @@ def roster(project: Project) -> list[Row]:
                 drifted=(contact.drift or 0) > 1,
                 waiting_samples=project.inbox.count(name),
                 problems=list(map(_printable, problems)),
+                changes=contact.installed.changes if contact.installed else {},
             )
         )
     return rows

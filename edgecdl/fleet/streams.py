@@ -1,34 +1,38 @@
 """A domain's waiting samples as one stream: its images, and whether it has drifted."""
 
 from collections.abc import Collection, Mapping
-from itertools import islice
+from dataclasses import replace
+from functools import partial
 
 from edgecdl.data.arrivals import Arrivals
+from edgecdl.data.duplicates import one_of_each
 from edgecdl.data.sets import Images
-from edgecdl.fleet.pooling import usable
-from edgecdl.model.inference import embed_all, logits_from
+from edgecdl.model.inference import classify, embed_all, logits_from
+from edgecdl.model.student import Model
 from edgecdl.project import Project
 from edgecdl.rounds.field import device_mix
 from edgecdl.rounds.state import State
 from edgecdl.store.inputs import read_samples
-from edgecdl_runtime.frames.thumbnails import Gallery
 from edgecdl_runtime.statistics.drift import drift
 from edgecdl_runtime.statistics.gmm import Gmm
 from edgecdl_runtime.statistics.summary import WINDOW
 
 
-def waiting_stream(project: Project, shares: Mapping[str, int]) -> Arrivals:
+def waiting_stream(project: Project, shares: Mapping[str, int], model: Model) -> Arrivals:
     """Return each device's newest samples. A scene that recurs across packs comes once."""
-    seen, found = Gallery(sum(shares.values()) + 1), {}
-    for device, count in shares.items():
-        samples = project.inbox.samples(device, 2 * count)
-        if kept := list(islice(usable(samples, project.image_size, seen), count)):
-            found[device] = kept
-    return read_samples(project, found)
+    samples = {device: project.inbox.samples(device, 2 * count) for device, count in shares.items()}
+    every = read_samples(project, {device: own for device, own in samples.items() if own})
+    images = Images.at(every.pictures, every.origins)
+    room, origins = dict(shares), {}
+    for key in images[one_of_each(images, partial(classify, model))].keys.tolist():
+        if room[(origin := every.origins[key]).device]:
+            room[origin.device] -= 1
+            origins[key] = origin
+    return replace(every, origins=origins)
 
 
 def highest_drift(
-    project: Project, state: State, stream: Arrivals, refused: Collection[str | None]
+    project: Project, version: int, state: State, stream: Arrivals, refused: Collection[str | None]
 ) -> float:
     """Return the highest drift on any one device, or on all of them together.
 
@@ -36,13 +40,13 @@ def highest_drift(
     rest. Those of another model are never merged in: that device's images are embedded afresh.
     """
     current, covariance = state.known()
-    gmms = project.releases.gmms(project.existing(), current)
+    gmms = project.releases.gmms(version, current)
     known, scores = {gmm.model: gmm for gmm in (*gmms, current)}, [0.0]
     pooled: dict[str, Gmm] = {}
     for device, keys in stream.by_device().items():
         own = Images.at(stream.pictures, keys)
         sent = project.inbox.statistics(device)
-        if sent and device_mix([sent], gmms, len(own)) is not None:
+        if sent and device_mix(sent, gmms, len(own)) is not None:
             recent = sent.recent.weighted(WINDOW / max(sent.recent.counts.sum(), WINDOW))
             scores.append(project.inbox.peak(device, sent.model, refused))
         else:

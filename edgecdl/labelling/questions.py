@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from edgecdl.data.arrivals import Arrivals
-from edgecdl.data.duplicates import Lookalikes
 from edgecdl.data.holdouts import whole_groups
 from edgecdl.data.sets import Images
 from edgecdl.fleet.pooling import shares
@@ -25,9 +24,10 @@ from edgecdl.project import Project
 from edgecdl.rounds.naming import domain_name
 from edgecdl.rounds.sets import Sets
 from edgecdl.rounds.teaching import Teaching
+from edgecdl.store import states
 from edgecdl.store.inputs import read_unlabelled
 from edgecdl.store.library import Comparison, Questions
-from edgecdl.store.training import open_teacher, open_version, trim
+from edgecdl.store.training import check_still_admitted, open_teacher, trim
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.system.files import PathLike, check_output, is_vacant
 
@@ -66,9 +66,10 @@ def export_labels(
     check_output(folder.with_name(f".{folder.name}"))
     with project.writing():
         version, name = project.existing(), domain_name(domain or _only_domain(project))
-        arrivals = _arrivals(project, name, data)
-        state, sets = open_version(project, version, arrivals.pictures)
-        model, catalogue = state.model.to(target), sets.catalogue
+        admitted = project.devices.admitted()
+        model = states.load(project.versions, version).model.to(target)
+        arrivals = _arrivals(project, name, data, model)
+        sets = Sets(catalogue := project.catalogue(version), arrivals.pictures, model)
         catalogue.add(arrivals, name)
         catalogue.exports += 1
         own = (item for item in catalogue if item.domain == name)
@@ -90,7 +91,9 @@ def export_labels(
             (staged := Path(scratch, "tasks")).mkdir()
             write_tasks(staged, folder.name, questions.name, tasks, model.head.classes, version)
             trim(catalogue, project.config.memory)
-            project.library.save(catalogue, sets.pictures, questions)
+            with project.managing():
+                check_still_admitted(project, arrivals, admitted)
+                project.library.save(catalogue, sets.pictures, questions)
             staged.rename(folder)
     return Exported(Path(output), name, len(useful), len(drawn), len(checks))
 
@@ -109,13 +112,13 @@ def _only_domain(project: Project) -> str:
     return names.pop()
 
 
-def _arrivals(project: Project, domain: str, data: Sequence[PathLike]) -> Arrivals:
+def _arrivals(project: Project, domain: str, data: Sequence[PathLike], model: Model) -> Arrivals:
     """Return the images of `data`, or else the samples that wait in the inbox."""
     if data:
         return read_unlabelled(project, list(map(Path, data)))
     admitted, config = project.devices.admitted(), project.config.cycle
     devices = {name: config.max_images for name in admitted if admitted[name].domain == domain}
-    return waiting_stream(project, shares(devices, config))
+    return waiting_stream(project, shares(devices, config), model)
 
 
 def _unanswered(sets: Sets, images: Images, seed: int) -> Images:
@@ -125,7 +128,7 @@ def _unanswered(sets: Sets, images: Images, seed: int) -> Images:
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))
     images = images[order[:_MOST_CANDIDATES]]
     labelled = sets.images(item for item in sets.catalogue if sets.catalogue.read(item).by_person)
-    return images[~Lookalikes(images).of(labelled)]
+    return images[~sets.copies(images, labelled)]
 
 
 def _draw(sets: Sets, images: Images, useful: int, wanted: int) -> Images:

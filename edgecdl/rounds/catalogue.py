@@ -39,6 +39,7 @@ class Item:
     asked: Literal["", "useful", "random"] = ""  # why a label export chose it
     export: int = 0  # the last that did
     has_pixels: bool = True  # without them, it is remembered in case it comes again
+    taught: int = 0  # the version whose round put a person's label of it to use; 0 if unknown
 
     @property
     def in_use(self) -> bool:
@@ -52,12 +53,23 @@ class Catalogue:
         self.items = {item.key: item for item in items}
         self.stored = dict(self.items)  # as the library has them
         self.naming, self.exports = naming, exports
+        self.unpublished: set[int] = set()  # versions whose labels a cycle's round must not use
 
     def __iter__(self) -> Iterator[Item]:
         return iter(list(self.items.values()))
 
     def read(self, item: Item) -> Reading:
+        """Answers are about a site, and no experiment, so they count whatever became of a round."""
+        if item.taught in self.unpublished and not item.asked:
+            return Reading(by_person=True)
         return self.naming.read(item.labels)
+
+    def note_taught(self) -> None:
+        """Mark the people's labels that the version in the making has put to use."""
+        for item in (item for item in self if item.in_use and self.read(item).by_person):
+            before = self.stored.get(item.key)
+            if not (before and before.in_use and before.labels == item.labels):
+                self.update([item.key], taught=self.naming.version)
 
     def is_open(self, item: Item) -> bool:
         """Whether it is a question of a recent export, with no answer yet."""

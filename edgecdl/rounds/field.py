@@ -1,14 +1,16 @@
 """What the devices saw. A buffer keeps varied frames of all classes, so its samples cannot tell."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from edgecdl.data.arrivals import Arrivals
+from edgecdl.data.sets import Images
+from edgecdl.model.inference import embed_all, logits_from
+from edgecdl.model.student import Model
 from edgecdl_runtime.statistics.gmm import Floats, Gmm
 from edgecdl_runtime.statistics.summary import Statistics
 
@@ -20,9 +22,10 @@ class Field:
     mix: Tensor | None = None  # (C,) how often it had each predicted class
     recent: tuple[Gmm, ...] = ()  # each device's latest distinct frames
     spread: Floats | None = None  # (C,) their variance within each class, over the samples'
+    observer: Model | None = None  # that the devices ran, unless the round starts from that one
 
     @classmethod
-    def of(cls, arrivals: Arrivals, gmms: Sequence[Gmm]) -> "Field":
+    def of(cls, arrivals: Arrivals, gmms: Sequence[Gmm], observer: Model | None = None) -> "Field":
         """Each device is weighted by its images. Statistics count if they cover half of all."""
         images = Counter({device: len(keys) for device, keys in arrivals.by_device().items()})
         counts, covered, recent = torch.zeros(len(gmms[0].counts)), 0, []
@@ -30,8 +33,17 @@ class Field:
             if (mix := device_mix(sent, gmms, images[device])) is not None:
                 counts += images[device] * mix / mix.sum()
                 covered += images[device]
-                recent += [part.recent for part in sent if any(map(part.recent.is_like, gmms))]
-        return cls(counts, tuple(recent)) if 2 * covered >= len(arrivals.origins) else cls()
+                recent.append(sent.recent)
+        if 2 * covered < len(arrivals.origins):
+            return cls()
+        return cls(counts, tuple(recent), observer=observer)
+
+    def observe(self, images: Images, embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Take how the round's model sees the images, and return how the devices' did."""
+        if self.observer is None:
+            return embeddings, labels
+        embeddings = embed_all(self.observer, images).cpu()
+        return embeddings, logits_from(self.observer, embeddings).argmax(1)
 
     def weights(self, predicted: Tensor) -> Tensor:
         """Return how much of the field's stream each sample stands for; 1 on average."""
@@ -59,11 +71,10 @@ class Field:
         return Gmm(model=samples.model, counts=counts, means=samples.means, variances=variances)
 
 
-def device_mix(sent: Iterable[Statistics], gmms: Sequence[Gmm], images: int) -> Tensor | None:
+def device_mix(sent: Statistics, gmms: Sequence[Gmm], images: int) -> Tensor | None:
     """Return the distinct frames of each predicted class, if they can speak for so many `images`.
 
-    Only statistics that go with one of the current version's `gmms` count.
+    Only statistics that go with one of the `gmms` count.
     """
-    usable = [part.distinct for part in sent if any(map(part.frames.is_like, gmms))]
-    counts = np.sum(usable, axis=0, dtype=np.float64)
-    return torch.from_numpy(counts) if counts.sum() >= max(images / 2, 1) else None
+    usable = any(map(sent.frames.is_like, gmms)) and sent.distinct.sum() >= max(images / 2, 1)
+    return torch.tensor(sent.distinct, dtype=torch.float64) if usable else None

@@ -36,7 +36,8 @@ class Guesses:
         sets, request, kept = candidate.sets, candidate.request, ~guessed.foreign
         data = Labelled(stream, guessed.labels, guessed.confidence)[kept]
         barred = sets.trained_on(data.images) | sets.by_person(data.images)
-        split = split_stream(data.images, sets.groups(data.images), barred, request.config.memory)
+        predicted = Labelled(data.images, before[kept])
+        split = split_stream(predicted, sets.groups(data.images), barred, request.config.memory)
         own = (item for item in sets.catalogue if item.domain == request.domain)
         sets.catalogue.update((i.key for i in own if i.role == "held back"), role="waiting")
         sets.catalogue.update(data.images[split.held & ~barred].keys.tolist(), role="held back")

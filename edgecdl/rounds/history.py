@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import time
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
@@ -91,7 +92,7 @@ class Version(Stored):
 
 class Refusal(Stored):
     schema_number: int = schema(3)
-    parent: int | None  # the version that stayed current
+    parent: int | None  # the version that the round started from
     after: int  # the highest version at the time
     round: Round
     guard_accuracy: Accuracy  # the candidate's; empty if none was trained
@@ -99,7 +100,15 @@ class Refusal(Stored):
 
 
 def now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+    return as_time(time.time())
+
+
+def as_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")
+
+
+def hours_since(then: str) -> float:
+    return (time.time() - datetime.fromisoformat(then).timestamp()) / 3600
 
 
 def ask_command(entry: Version | Refusal, project: Path = Path(), *, to_check: bool = False) -> str:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from edgecdl import methods
 from edgecdl.data.arrivals import NO_GROUP
-from edgecdl.data.duplicates import one_of_each
 from edgecdl.data.groups import find_groups
 from edgecdl.data.holdouts import split_guard
 from edgecdl.data.listing import new_classes
@@ -101,7 +100,7 @@ def _spread(candidate: Candidate) -> tuple[Guesses | None, str | None]:
     stream = sets.images(sorted(own, key=lambda item: item.key))
     stream = stream[~sets.by_person(stream)]
     stream = stream[~sets.reserved(stream)]
-    if not len(stream := stream[one_of_each(stream)]):
+    if not len(stream := sets.distinct(stream)):
         return None, None
     embeddings, weights = embed_all(model, stream).cpu(), torch.ones(len(stream))
     teaching, before = candidate.teaching(), logits_from(model, embeddings).argmax(1)

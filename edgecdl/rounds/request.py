@@ -25,6 +25,7 @@ class Request:
     epochs: int | None = None  # if they were given as an option
     edit: Edit = field(default_factory=dict)
     batch: str | None = None  # names the inbox's samples that a cycle gives it
+    parent: int | None = None  # the version that a cycle's round starts from; else the current one
     answers: bool = False  # whether its labels answer a label export
     check: Check | None = None  # what those have shown
     started: float = field(default_factory=time.monotonic)

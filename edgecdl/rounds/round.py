@@ -37,6 +37,8 @@ def run(candidate: Candidate, images: Images, field: Field) -> Outcome:
         catalogue.items, catalogue.naming = items, naming
         if not candidate.request.answers:  # a person has looked at each of those images again
             catalogue.restore_those_in_use()
+    elif candidate.request.kind == "learn":
+        catalogue.note_taught()
     return outcome
 
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from edgecdl.config import Memory
 from edgecdl.data.arrivals import NO_GROUP
-from edgecdl.data.duplicates import Lookalikes
+from edgecdl.data.duplicates import Lookalikes, copies, one_of_each
 from edgecdl.data.pictures import Pictures
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.model.head import Head
+from edgecdl.model.inference import classify
+from edgecdl.model.student import Model
 from edgecdl.rounds.caps import by_worth
 from edgecdl.rounds.catalogue import Catalogue, Item, Role
 
@@ -52,7 +55,18 @@ class Sets:
 
     catalogue: Catalogue
     pictures: Pictures
-    head: Head
+    model: Model
+
+    @property
+    def head(self) -> Head:
+        return self.model.head
+
+    def copies(self, images: Images, others: Images) -> Tensor:
+        """Return which `images` are near-duplicates of `others`, in the model's eyes too."""
+        return copies(images, others, partial(classify, self.model))
+
+    def distinct(self, images: Images) -> Images:
+        return images[one_of_each(images, partial(classify, self.model))]
 
     def images(self, items: Iterable[Item]) -> Images:
         return Images.at(self.pictures, (item.key for item in items if item.has_pixels))
@@ -137,7 +151,7 @@ class Sets:
         if isinstance(data, Labelled):
             images, alike = data.images, Lookalikes(data).of(self.guard())
         else:
-            images, alike = data, Lookalikes(data).of(self.images(self._reserved()))
+            images, alike = data, self.copies(data, self.images(self._reserved()))
         own = images.among(self.images(self._reserved()))
         return own | alike | self._in_groups(images, self._reserved_groups())
 
@@ -147,7 +161,7 @@ class Sets:
         found = torch.tensor([item.trained for item in self.items(images)], dtype=torch.bool)
         found |= self._in_groups(images, {item.group for item in trained} - {NO_GROUP})
         if not found.all():
-            found[~found] = Lookalikes(images[~found]).of(self.images(trained))
+            found[~found] = self.copies(images[~found], self.images(trained))
         return found
 
     def _taught(self) -> list[Item]:

@@ -6,7 +6,6 @@ from functools import partial
 from torch import Tensor
 
 from edgecdl import methods
-from edgecdl.data.duplicates import one_of_each
 from edgecdl.data.sets import Images, Labelled
 from edgecdl.methods.jobs import AdaptJob
 from edgecdl.methods.pseudo_labels import PseudoLabels
@@ -24,13 +23,14 @@ def adapt(candidate: Candidate, images: Images, field: Field) -> Outcome:
     config = request.config
     if not len(stream := images[~sets.reserved(images)]):
         raise InputError(ALL_HELD_OUT)
-    stream = stream[one_of_each(stream)]  # copies would outvote an image's true neighbours
+    stream = sets.distinct(stream)  # copies would outvote an image's true neighbours
     if reasons := gate.judge_size(len(stream), config.gate):
         return Outcome(config, reasons=reasons)
     candidate.take_number({})
     embeddings = embed_all(state.model, stream).cpu()
     before = logits_from(state.model, embeddings).argmax(1)
-    weights = field.weights(before)
+    observed = field.observe(stream, embeddings, before)
+    weights = field.weights(observed[1])
     guessed, teacher = _label(candidate, stream, embeddings, weights)
     foreign = float(guessed.foreign.double().mean())
     if reasons := gate.judge_labels(foreign, guessed.doubt, config.gate):
@@ -38,7 +38,7 @@ def adapt(candidate: Candidate, images: Images, field: Field) -> Outcome:
     if reasons := gate.judge_size(int((~guessed.foreign).sum()), config.gate):
         return Outcome(config, reasons=reasons, teacher=teacher)
     guesses = Guesses.hold_back(candidate, stream, guessed, before, weights)
-    field = field.beside(embeddings, before)
+    field = field.beside(*observed)
     return replace(_train(candidate, images, guesses, field), teacher=teacher)
 
 

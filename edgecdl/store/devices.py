@@ -4,19 +4,23 @@ import re
 from pathlib import Path
 
 from nacl.signing import SigningKey
+from pydantic import Field
 
+from edgecdl.rounds.history import as_time
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.formats.archive import public_key
 from edgecdl_runtime.formats.enrolment import DEVICE_NAME, Enrolment
 from edgecdl_runtime.formats.pack import Pack
 from edgecdl_runtime.system.files import OWNER_ONLY, check_output, write_atomically
-from edgecdl_runtime.system.records import Key, Stored
+from edgecdl_runtime.system.records import Key, Stored, schema
 
 _KEY_FILE = "key.json"
 
 
 class _ProjectKey(Stored):
+    schema_number: int = schema(2)
     secret_key: Key
+    retired: list[Key] = Field(default_factory=list)  # oldest first
 
 
 class Member(Stored):
@@ -26,17 +30,25 @@ class Member(Stored):
 
 
 class Devices:
-    """Hold the project's lock around the methods that write."""
+    """Hold the fleet's lock around the methods that write."""
 
     def __init__(self, store: Path) -> None:
         self._store = store
 
-    def create_key(self) -> None:
-        record = _ProjectKey(secret_key=bytes(SigningKey.generate()).hex())
+    def create_key(self, *retired: str) -> None:
+        record = _ProjectKey(secret_key=bytes(SigningKey.generate()).hex(), retired=list(retired))
         write_atomically(self._store / _KEY_FILE, record.to_json(), OWNER_ONLY)
 
+    def replace_key(self) -> None:
+        """The old one is kept, to vouch for the new one and to open packs that are on their way."""
+        known = self._keys()
+        self.create_key(*known.retired, known.secret_key)
+
     def signing_key(self) -> SigningKey:
-        return SigningKey(bytes.fromhex(_ProjectKey.read(self._store / _KEY_FILE).secret_key))
+        return SigningKey(bytes.fromhex(self._keys().secret_key))
+
+    def retired_keys(self) -> list[SigningKey]:
+        return [SigningKey(bytes.fromhex(key)) for key in self._keys().retired]
 
     def enroll(self, name: str, domain: str, exchange: str, output: Path) -> None:
         """Write a new device's enrolment file. The project keeps only the public key."""
@@ -71,6 +83,9 @@ class Devices:
     def admitted(self) -> dict[str, Member]:
         return {name: member for name, member in self.members().items() if not member.revoked}
 
+    def enrolled_at(self, name: str) -> str:
+        return as_time(self._member(name).stat().st_mtime)
+
     def check(self, name: str) -> None:
         if name not in self.members():
             raise InputError(f"there is no device {name!r}; `edgecdl fleet` lists them")
@@ -84,7 +99,11 @@ class Devices:
             member = Member.read(path) if (path := self._member(name)).exists() else None
             return member.public_key if member and (revoked_too or not member.revoked) else None
 
-        return Pack.from_bytes(data, origin, self.signing_key(), device_key)
+        keys = [self.signing_key(), *reversed(self.retired_keys())]
+        return Pack.from_bytes(data, origin, keys, device_key)
+
+    def _keys(self) -> _ProjectKey:
+        return _ProjectKey.read(self._store / _KEY_FILE)
 
     def _paths(self) -> list[Path]:
         return sorted((self._store / "devices").glob("[!.]*.json"))

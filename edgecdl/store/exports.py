@@ -75,10 +75,10 @@ def export(
     if check_with:
         given = read_unlabelled(store, [check_with], keep=False)
         extra = Images.at(given.pictures, given.keys)
-    with store.writing() if path.suffix == bundle.SUFFIX else nullcontext():
+    with store.managing() if path.suffix == bundle.SUFFIX else nullcontext():
         built = build_version(store, version, precision, target, extra)
         if path.suffix == bundle.SUFFIX:
-            release, signed = store.releases.sign(built, store.devices.signing_key())
+            release, signed = store.releases.sign(built, store.devices)
             write_atomically(path, signed)
         else:
             write_unsigned(path, built)

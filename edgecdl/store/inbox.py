@@ -1,4 +1,4 @@
-"""What the devices have sent: `inbox.sqlite`. Hold the project's lock around what writes.
+"""What the devices have sent: `inbox.sqlite`. Hold the fleet's lock around what writes.
 
 A pack is stored in one transaction with its name, so it counts once however often it comes.
 A sample that a round has used is the library's from then on. Only its hash stays here.
@@ -6,16 +6,17 @@ A sample that a round has used is the library's from then on. Only its hash stay
 
 import hashlib
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from edgecdl.rounds.history import now
 from edgecdl.store.database import Database
-from edgecdl_runtime.formats.pack import MAIN_CAMERA, Condition, Pack, Sample, pack_name
+from edgecdl_runtime.formats.pack import MAIN_CAMERA, Condition, Installed, Pack, Sample, pack_name
 from edgecdl_runtime.statistics.summary import Statistics
 from edgecdl_runtime.system.files import sha256
 
+Judge = Callable[[Statistics, int | None], float]  # the drift, on a device that runs this release
 _RECEIPTS = 64  # names in each, which is more than can wait on a device
 _SCHEMAS = (
     """
@@ -38,6 +39,7 @@ CREATE TABLE set_aside (number INTEGER PRIMARY KEY AUTOINCREMENT, time TEXT, rea
 ALTER TABLE samples ADD COLUMN camera TEXT DEFAULT '{MAIN_CAMERA}';
 ALTER TABLE samples ADD COLUMN visit TEXT
 """,
+    "ALTER TABLE devices ADD COLUMN installed BLOB",
 )
 
 
@@ -45,8 +47,9 @@ ALTER TABLE samples ADD COLUMN visit TEXT
 class Contact:
     time: str  # when the host took its latest pack
     condition: Condition
-    drift: float | None  # the highest in its last pack that had frames
+    drift: float | None  # as the device's own status gave it then
     flag: str | None  # why its camera seems broken
+    installed: Installed | None  # 0.1.0 does not tell
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,10 @@ class Inbox:
         remedy = "move it away, which loses only the devices' samples and last contacts"
         self.database = Database(store / "inbox.sqlite", _SCHEMAS, remedy)
 
-    def add(self, pack: Pack, flag: str | None, room: int) -> int | None:
+    def add(self, pack: Pack, flag: str | None, room: int, judge: Judge) -> int | None:
         """Return the number of new samples, or None for a pack that has come before.
 
-        Of a pack with a `flag`, only the device's condition is kept. A device keeps `room` samples.
+        The samples of a pack with a `flag` are left out. A device keeps `room` samples.
         """
         manifest = pack.manifest
         mine = "packs WHERE device = ? AND installation = ?"
@@ -80,13 +83,13 @@ class Inbox:
         # A device that was restored from a disk image may use a counter twice, for other contents.
         row = (*identity, manifest.counter, sha256(manifest.to_json()))
         with self.database.transaction() as database:
-            (highest,) = database.execute(f"SELECT max(counter) FROM {mine}", identity).fetchone()
+            query = f"SELECT count(*), total(NOT empty) FROM {mine} AND counter > ?"
+            later, later_with_frames = database.execute(query, row[:3]).fetchone()
             query = f"SELECT 1 FROM {mine} AND counter = ? AND digest = ?"
             known = database.execute(query, row).fetchone()
-            latest = highest is None or manifest.counter >= highest
-            if latest:  # an empty pack is remembered only while it is the newest
+            if not later:  # an empty pack is remembered only while it is the newest
                 database.execute(f"DELETE FROM {mine} AND empty", identity)
-            if latest or not pack.is_empty:
+            if not later or not pack.is_empty:
                 database.execute(
                     "REPLACE INTO packs (device, installation, counter, digest, name, empty) "
                     "VALUES (?, ?, ?, ?, ?, ?)",
@@ -95,7 +98,10 @@ class Inbox:
             if known:
                 return None
             added = 0 if flag else _store(database, pack, room)
-            _note(database, pack, flag, 1 - added / room, latest=latest)
+            _note_condition(database, pack, latest=not later)
+            _note_frames(
+                database, pack, flag, 1 - added / room, judge, latest=not later_with_frames
+            )
             return added
 
     def receipts(self, device: str) -> list[str]:
@@ -103,16 +109,25 @@ class Inbox:
         return [name for (name,) in self.database.rows(query, device, _RECEIPTS)]
 
     def contacts(self) -> dict[str, Contact]:
-        rows = self.database.rows("SELECT name, contact, condition, drift, flag FROM devices")
+        query = "SELECT name, contact, condition, drift, flag, installed FROM devices"
         return {
-            name: Contact(time, Condition.from_json(condition, self.database.path), drift, flag)
-            for name, time, condition, drift, flag in rows
+            name: Contact(
+                time,
+                Condition.from_json(condition, self.database.path),
+                drift,
+                flag,
+                installed and Installed.from_json(installed, self.database.path),
+            )
+            for name, time, condition, drift, flag, installed in self.database.rows(query)
         }
 
+    def releases(self) -> dict[str, int]:
+        """Return the release that each device last said it runs."""
+        found = {name: contact.condition.release for name, contact in self.contacts().items()}
+        return {name: release for name, release in found.items() if release is not None}
+
     def running(self) -> set[int]:
-        """Return the releases that devices last said they run."""
-        found = (contact.condition.release for contact in self.contacts().values())
-        return {release for release in found if release is not None}
+        return set(self.releases().values())
 
     def statistics(self, device: str) -> Statistics | None:
         with self.database.transaction() as database:
@@ -205,31 +220,49 @@ def _statistics(database: sqlite3.Connection, device: str) -> Statistics | None:
     return Statistics.from_json(row[0], device) if row and row[0] else None
 
 
-def _note(
-    database: sqlite3.Connection, pack: Pack, flag: str | None, kept: float, *, latest: bool
-) -> None:
-    """Only the latest pack tells how a device is now. A late one's statistics still count.
+def _update(database: sqlite3.Connection, device: str, **values: object) -> None:
+    columns = ", ".join(f"{name} = ?" for name in values)
+    database.execute(f"UPDATE devices SET {columns} WHERE name = ?", (*values.values(), device))
 
-    The earlier class mix fades as its samples do, to the share `kept`.
-    """
-    device, sent = pack.manifest.device, pack.manifest.statistics
+
+def _note_condition(database: sqlite3.Connection, pack: Pack, *, latest: bool) -> None:
+    """Only the latest pack tells how a device is now."""
+    device, told = pack.manifest.device, pack.manifest.condition
     database.execute("INSERT OR IGNORE INTO devices (name) VALUES (?)", (device,))
+    before = _condition(database, device)
+    if before and not told.rejected and (before.rejected or 0) > (told.release or 0):
+        told = told.model_copy(update={"rejected": before.rejected})  # it outlasts a re-flash
+    if latest or not before:
+        installed = pack.installed.to_json() if pack.installed else None
+        _update(database, device, contact=now(), condition=told.to_json(), installed=installed)
 
-    def update(**values: object) -> None:
-        columns = ", ".join(f"{name} = ?" for name in values)
-        database.execute(f"UPDATE devices SET {columns} WHERE name = ?", (*values.values(), device))
 
-    query = "SELECT contact FROM devices WHERE name = ?"
-    if latest or database.execute(query, (device,)).fetchone() == (None,):
-        update(contact=now(), condition=pack.manifest.condition.to_json())
-        if flag or (sent and sent.count):
-            update(drift=sent.peak if sent else None, flag=flag)
-    if sent and sent.count and not flag:
-        held = _statistics(database, device)
+def _condition(database: sqlite3.Connection, device: str) -> Condition | None:
+    (told,) = database.execute("SELECT condition FROM devices WHERE name = ?", (device,)).fetchone()
+    return Condition.from_json(told, device) if told else None
+
+
+def _note_frames(
+    database: sqlite3.Connection,
+    pack: Pack,
+    flag: str | None,
+    kept: float,
+    judge: Judge,
+    *,
+    latest: bool,
+) -> None:
+    """A late pack's frames count too. The earlier class mix fades as its samples do, to `kept`."""
+    device, sent = pack.manifest.device, pack.manifest.statistics
+    held = _statistics(database, device)
+    if sent and sent.count:
         if held:
             held = held.model_copy(update={"distinct": kept * held.distinct})
-        merged = sent.after(held) if latest or held is None else held.after(sent)
-        update(statistics=merged.to_json())
+        held = sent.after_pack(held) if latest or held is None else held.after_pack(sent)
+        _update(database, device, statistics=held.to_json())
+    if latest and not pack.is_empty:
+        _update(database, device, flag=flag)
+    told = _condition(database, device)
+    _update(database, device, drift=judge(held, told.release) if held and told else 0.0)
 
 
 def _store(database: sqlite3.Connection, pack: Pack, room: int) -> int:

@@ -61,7 +61,7 @@ def read_unlabelled(store: Store, paths: Sequence[Path], *, keep: bool = True) -
     if not paths:
         raise InputError("no images were given; name a folder or a pack")
     files = [file for path in paths for file in find_images(path, _ALSO)]
-    statistics: dict[str, list[Statistics]] = {}
+    manifests: dict[tuple[str, str], pack.PackManifest] = {}  # a pack may be named twice
 
     def contents(file: Path) -> Iterable[_Named]:
         if is_video(file):
@@ -69,12 +69,15 @@ def read_unlabelled(store: Store, paths: Sequence[Path], *, keep: bool = True) -
         if file.suffix.lower() in SUFFIXES or not file.exists():
             return [(str(file), file, Origin())]
         opened = store.devices.open_pack(read_file(file, "a pack", pack.MAX_BYTES), str(file))
-        if sent := opened.manifest.statistics:
-            statistics.setdefault(opened.manifest.device, []).append(sent)
+        manifests[opened.manifest.device, pack.pack_name(opened.manifest)] = opened.manifest
         return _samples(str(file), opened.manifest.device, opened.samples)
 
     pictures = store.pictures()
     found, unreadable = decode(chain.from_iterable(map(contents, files)), pictures, keep=keep)
+    statistics: dict[str, Statistics] = {}
+    for device, name in sorted(manifests):
+        if sent := manifests[device, name].statistics:
+            statistics[device] = sent.after_pack(statistics.get(device))
     return Arrivals(pictures, _best_known(found), unreadable, statistics)
 
 
@@ -85,7 +88,7 @@ def read_samples(store: Store, samples: Mapping[str, Sequence[pack.Sample]]) -> 
         return Arrivals(pictures)
     named = chain.from_iterable(_samples(device, device, own) for device, own in samples.items())
     found, unreadable = decode(named, pictures, keep=True)
-    statistics = {device: [sent] for device in samples if (sent := store.inbox.statistics(device))}
+    statistics = {device: sent for device in samples if (sent := store.inbox.statistics(device))}
     return Arrivals(pictures, _best_known(found), unreadable, statistics)
 
 

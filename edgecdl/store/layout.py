@@ -1,14 +1,15 @@
-"""A project's folder, opened: its settings, the parts of its store, and its lock. No torch."""
+"""A project's folder, opened: its settings, the parts of its store, and its locks. No torch."""
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from edgecdl.config import Config
 from edgecdl.data.pictures import Pictures
 from edgecdl.rounds.catalogue import Catalogue
 from edgecdl.rounds.naming import Label, Naming
+from edgecdl.store.cycles import Cycles
 from edgecdl.store.devices import Devices
 from edgecdl.store.inbox import Inbox
 from edgecdl.store.library import FILE, Library
@@ -22,6 +23,7 @@ from edgecdl_runtime.system.urls import is_url
 
 CONFIG_FILE = "edgecdl.toml"
 STORE = "store"
+_SECONDS_TO_WAIT = 600
 
 
 class Store:
@@ -43,24 +45,36 @@ class Store:
         self.devices = Devices(self.store)
         self.releases = Releases(self.store)
         self.inbox = Inbox(self.store)
-        self._writer: int | None = None  # the thread that holds the lock
+        self.cycles = Cycles(self.store)
+        self._holders: dict[str, int] = {}  # the thread that has each lock
 
     @property
     def image_size(self) -> int:
         return self.versions.backbone.image_size
 
+    def writing(self) -> AbstractContextManager[None]:
+        """Hold the project's lock, for the library and new versions. It is held during training."""
+        return self._holding(".lock", 0)
+
+    def managing(self) -> AbstractContextManager[None]:
+        """Hold the fleet's lock, for devices, the inbox, releases and the current version.
+
+        Nobody trains while holding it, so it is waited for. Take the project's lock first, if any.
+        """
+        return self._holding(".fleet.lock", _SECONDS_TO_WAIT)
+
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Hold the project's lock. The thread that has it may ask again."""
-        if self._writer == threading.get_ident():
+    def _holding(self, name: str, seconds: float) -> Iterator[None]:
+        """The thread that has a lock may ask again."""
+        if self._holders.get(name) == threading.get_ident():
             yield
             return
-        with sole_writer(self.store):
-            self._writer = threading.get_ident()
+        with sole_writer(self.store, name, seconds):
+            self._holders[name] = threading.get_ident()
             try:
                 yield
             finally:
-                self._writer = None
+                del self._holders[name]
 
     def existing(self, version: int | None = None) -> int:
         """Return `version`, or else the current one."""

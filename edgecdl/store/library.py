@@ -38,6 +38,7 @@ CREATE TABLE exports (
 CREATE TABLE embeddings (key INTEGER PRIMARY KEY, teacher TEXT, embedding BLOB);
 ALTER TABLE exports ADD COLUMN comparison TEXT
 """,
+    "ALTER TABLE images ADD COLUMN taught INTEGER DEFAULT 0",
 )
 _FIELDS = [field.name for field in fields(Item)]
 _LABELS = _FIELDS.index("labels")

@@ -1,14 +1,13 @@
-"""What a project has signed and put on offer. Hold its lock around the methods that write."""
+"""What a project has signed and put on offer. Hold the fleet's lock to write."""
 
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nacl.signing import SigningKey
-
+from edgecdl.lifecycle import Publication, standing
+from edgecdl.store.devices import Devices
 from edgecdl_runtime.formats.bundle import SUFFIX, Bundle, BundleManifest
 from edgecdl_runtime.formats.card import Precision, Target
-from edgecdl_runtime.formats.notices import Index
 from edgecdl_runtime.statistics.gmm import Gmm
 from edgecdl_runtime.system.files import numbers_in, remove_partial_files, write_atomically
 from edgecdl_runtime.system.records import Array, Series, Stored
@@ -24,13 +23,21 @@ class Release(Stored):
     model: str  # the hash that devices tag their statistics with
     means: Array  # of its GMM, which rounding moves from the version's
 
+    def rounded(self, gmm: Gmm) -> Gmm:
+        """Return its version's `gmm` as devices have it."""
+        return gmm.model_copy(update={"model": self.model, "means": self.means})
+
+
+class _Publications(Stored):
+    publications: list[Publication]  # oldest first
+
 
 class Releases:
     def __init__(self, store: Path) -> None:
         self.records = Series(store / "releases", Release)
-        self._index, self._bundles = store / "offers.json", store / "bundles"
+        self._publications, self._bundles = store / "publications.json", store / "bundles"
 
-    def sign(self, built: "Built", key: SigningKey, above: int = 0) -> tuple[int, bytes]:
+    def sign(self, built: "Built", devices: Devices, above: int = 0) -> tuple[int, bytes]:
         """Return the next release and its bundle. It is recorded first, so never used twice."""
         card, number = built.card, max(self.records.next_number(), above + 1)
         record = Release(
@@ -41,32 +48,39 @@ class Releases:
             means=card.gmm.means.astype("float32"),
         )
         self.records.put(number, record)
-        return number, Bundle(BundleManifest(release=number, card=card), built.graph).to_bytes(key)
+        bundle = Bundle(BundleManifest(release=number, card=card), built.graph)
+        return number, bundle.to_bytes(devices.signing_key(), devices.retired_keys())
 
     def gmms(self, version: int, gmm: Gmm) -> list[Gmm]:
         """Return a version's `gmm` as each of its releases has it, rounding included."""
         own = [found for found in self.records.items().values() if found.version == version]
-        moved = [gmm.model_copy(update={"model": made.model, "means": made.means}) for made in own]
-        return moved or [gmm]
+        return [made.rounded(gmm) for made in own] or [gmm]
+
+    def versions_by_model(self) -> dict[str, int]:
+        return {made.model: made.version for made in self.records.items().values()}
 
     def version_of(self, release: int | None) -> int | None:
         found = self.records.get(release or 0)
         return found.version if found else None
 
-    def index(self) -> Index:
-        return Index.read(self._index) if self._index.exists() else Index(offers=[])
+    def publications(self) -> list[Publication]:
+        path = self._publications
+        return _Publications.read(path).publications if path.exists() else []
 
-    def set_index(self, index: Index) -> None:
-        write_atomically(self._index, index.to_json())
+    def set_publications(self, publications: list[Publication]) -> None:
+        write_atomically(self._publications, _Publications(publications=publications).to_json())
+
+    def bundles(self) -> list[int]:
+        return numbers_in(self._bundles, SUFFIX)
 
     def bundle(self, release: int) -> Path:
         """Return where a published bundle is kept, so that the exchange can be mended from it."""
         return self._bundles / f"{release}{SUFFIX}"
 
-    def prune_bundles(self, newest: int, running: Collection[int]) -> set[int]:
+    def prune_bundles(self, newest: int, needed: Collection[int]) -> set[int]:
         """Return the releases whose bundles stay."""
-        held = numbers_in(self._bundles, SUFFIX)
-        kept = {*held[-newest:], *running, *(offer.release for offer in self.index().offers)}
+        held = self.bundles()
+        kept = {*held[-newest:], *needed, *(made.release for made in standing(self.publications()))}
         for release in set(held) - kept:
             self.bundle(release).unlink()
         remove_partial_files(self._bundles)
@@ -74,6 +88,6 @@ class Releases:
 
     def versions_in_use(self, running: Collection[int]) -> set[int]:
         """Return those that devices run or are offered, and the last two, which go by hand too."""
-        offered = [offer.release for offer in self.index().offers]
+        offered = [made.release for made in standing(self.publications())]
         releases = {*running, *offered, *self.records.numbers()[-2:]}
         return set(filter(None, map(self.version_of, releases)))

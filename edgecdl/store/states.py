@@ -13,8 +13,6 @@ from edgecdl.model.student import Model
 from edgecdl.rounds.history import Contents
 from edgecdl.rounds.state import Best, State
 from edgecdl.store.versions import Versions
-from edgecdl_runtime.statistics.drift import ResidualCovariance
-from edgecdl_runtime.statistics.gmm import Gmm
 
 _VECTOR = "task_vector."
 
@@ -35,12 +33,13 @@ def load(versions: Versions, number: int | None) -> State:
     head = Head(versions.backbone.width, contents.classes, contents.blocks)
     head.load_state_dict(tensors(contents.head))
     head.temperature = contents.temperature
+    gmm, covariance = versions.known(number)
     return State(
         model=Model(versions.backbone, tensors(contents.backbone), head),
         domains={name: _to_best(tensors(key)) for name, key in contents.domains.items()},
         experts={name: _to_expert(tensors(key)) for name, key in contents.experts.items()},
-        gmm=Gmm.from_json(get(contents.gmm), contents.gmm),
-        covariance=ResidualCovariance.from_json(get(contents.covariance), contents.covariance),
+        gmm=gmm,
+        covariance=covariance,
         unknown_above=contents.unknown_above,
     )
 

@@ -6,7 +6,12 @@ then written before the version: a kill in between can only mark images as train
 
 import logging
 import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+
+import torch
 
 from edgecdl.config import Config, Memory
 from edgecdl.data.arrivals import Arrivals
@@ -23,7 +28,9 @@ from edgecdl.rounds.round import run
 from edgecdl.rounds.sets import Sets
 from edgecdl.rounds.state import State
 from edgecdl.store import states
+from edgecdl.store.devices import Member
 from edgecdl.store.layout import Store
+from edgecdl_runtime.errors import InputError, OutOfMemoryError
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +40,7 @@ def open_version(
 ) -> tuple[State, Sets]:
     """Return a version's state, and the library as its model sees it."""
     state = states.load(store.versions, number)
-    return state, Sets(store.catalogue(number), pictures or store.pictures(), state.model.head)
+    return state, Sets(store.catalogue(number), pictures or store.pictures(), state.model)
 
 
 def open_teacher(store: Store, config: Config) -> Teacher:
@@ -43,30 +50,87 @@ def open_teacher(store: Store, config: Config) -> Teacher:
 
 
 def run_round(store: Store, request: Request, arrivals: Arrivals) -> Version:
-    """Return the new current version, or raise `RefusedError`. Hold the project's lock."""
-    versions, current = store.versions, store.versions.current()
-    state, sets = open_version(store, current, arrivals.pictures)
-    state.model.to(request.device)
-    sets.catalogue.add(arrivals, request.domain)
-    field = Field()
-    if current and arrivals.statistics:
-        field = Field.of(arrivals, store.releases.gmms(current, state.known()[0]))
-    number, pretrained = versions.highest() + 1, states.pretrained(versions)
-    teacher = partial(open_teacher, store, request.config)
-    candidate = Candidate(number, current, request, state, sets, pretrained, teacher)
-    outcome = run(candidate, Images.at(arrivals.pictures, arrivals.keys), field)
+    """Return the new version, or raise `RefusedError`. Hold the project's lock."""
+    versions, admitted = store.versions, store.devices.admitted()
+    parent = request.parent or versions.current()
+    with _memory_errors(request):
+        state, sets = open_version(store, parent, arrivals.pictures)
+        state.model.to(request.device)
+        sets.catalogue.add(arrivals, request.domain)
+        if request.batch:
+            sets.catalogue.unpublished = _unpublished(store, sets.catalogue.naming.lineage)
+        field = _field(store, parent, state, arrivals) if parent else Field()
+        number, pretrained = versions.highest() + 1, states.pretrained(versions)
+        teacher = partial(open_teacher, store, request.config)
+        candidate = Candidate(number, parent, request, state, sets, pretrained, teacher)
+        outcome = run(candidate, Images.at(arrivals.pictures, arrivals.keys), field)
 
-    contents = None if outcome.reasons else states.save(versions, state)
-    dropped = trim(sets.catalogue, request.config.memory)
-    store.library.save(sets.catalogue, arrivals.pictures)
-    record = _record(request, outcome, str(state.model.device), arrivals.unreadable, dropped)
-    accuracy = {name: found.value if found else None for name, found in outcome.guard.items()}
-    if contents is None:
-        raise RefusedError(versions.refuse(record, accuracy, outcome.reasons))
-    version = versions.commit(contents, record, accuracy)
-    released = store.releases.versions_in_use(store.inbox.running())
-    versions.prune(request.config.memory.versions, {version.parent, *released})
+    with store.managing():
+        check_still_admitted(store, arrivals, admitted)
+        contents = None if outcome.reasons else states.save(versions, state)
+        sets.catalogue.unpublished = set()
+        dropped = trim(sets.catalogue, request.config.memory)
+        store.library.save(sets.catalogue, arrivals.pictures)
+        record = _record(request, outcome, str(state.model.device), arrivals.unreadable, dropped)
+        accuracy = {name: found.value if found else None for name, found in outcome.guard.items()}
+        if contents is None:
+            raise RefusedError(versions.refuse(parent, record, accuracy, outcome.reasons))
+        version = versions.commit(parent, contents, record, accuracy)
+        released = store.releases.versions_in_use(store.inbox.running())
+        versions.prune(request.config.memory.versions, {parent, versions.current(), *released})
+    if not request.batch and versions.current() != version.number:
+        _log.warning(
+            "version %d stays current, as it was reverted to meanwhile", versions.current()
+        )
     return version
+
+
+def _unpublished(store: Store, lineage: list[int]) -> set[int]:
+    """Return the versions whose labels no round of a person in this lineage has trained on."""
+    records = store.versions.records()
+    own = (v for v in records if v.number in lineage and not v.round.batch)
+    last = max((version.number for version in own if version.round.kind != "edit"), default=0)
+    return {v.number for v in records if v.number > last and v.number not in lineage}
+
+
+def _field(store: Store, parent: int, state: State, arrivals: Arrivals) -> Field:
+    """Statistics describe the version that devices ran, which may lie rounds behind the parent."""
+    if not arrivals.statistics:
+        return Field()
+    by_model, images = store.releases.versions_by_model(), Counter[int]()
+    for device, keys in arrivals.by_device().items():
+        if sent := arrivals.statistics.get(device):
+            images[by_model.get(sent.model, parent)] += len(keys)
+    ran = max(images, key=images.__getitem__, default=parent)
+    if ran == parent or store.versions.is_pruned(ran):
+        return Field.of(arrivals, store.releases.gmms(parent, state.known()[0]))
+    theirs = states.load(store.versions, ran)
+    if theirs.model.head.classes != state.model.head.classes:
+        return Field()
+    gmms = store.releases.gmms(ran, theirs.known()[0])
+    return Field.of(arrivals, gmms, theirs.model.to(state.model.device))
+
+
+def check_still_admitted(store: Store, arrivals: Arrivals, before: Mapping[str, Member]) -> None:
+    """Call this before the images are stored, holding the fleet's lock."""
+    admitted = store.devices.admitted()
+    for name in filter(None, arrivals.by_device()):
+        if (
+            name not in admitted.keys() & before.keys()
+            or admitted[name].public_key != before[name].public_key
+        ):
+            raise InputError(f"{name} was revoked meanwhile, so nothing of this is kept")
+
+
+@contextmanager
+def _memory_errors(request: Request) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise OutOfMemoryError(
+            f"the round ran out of memory on {request.device}; stop what else uses it, or lower "
+            "learn.batch_size and adapt.batch_size in edgecdl.toml"
+        ) from None
 
 
 def trim(catalogue: Catalogue, config: Memory) -> int:
@@ -98,7 +162,7 @@ def _record(
         device=device,
         seconds=round(time.monotonic() - request.started, 1),
         finished=now(),
-        config=outcome.config.model_dump(exclude={"exchange"}),
+        config=outcome.config.model_dump(exclude={"exchange", "monitoring"}),
         batch=request.batch,
         edit=outcome.edit,
         dropped_labels=dropped,

@@ -12,6 +12,8 @@ from edgecdl.model.spec import Backbone
 from edgecdl.rounds.history import Accuracy, Contents, Refusal, Round, Version
 from edgecdl.store.objects import Objects
 from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.statistics.drift import ResidualCovariance
+from edgecdl_runtime.statistics.gmm import Gmm
 from edgecdl_runtime.system.files import remove_partial_files, write_atomically
 from edgecdl_runtime.system.records import Key, Series, Stored, schema
 
@@ -21,7 +23,7 @@ ORIGIN = "origin.json"
 class Foundation(Stored):
     """What a project starts from. Its schema is that of the store as a whole."""
 
-    schema_number: int = schema(3)
+    schema_number: int = schema(4)
     backbone: Backbone
     pretrained: Key
 
@@ -78,12 +80,13 @@ class Versions:
     def refusals(self) -> list[Refusal]:
         return list(self._refusals.items().values())
 
-    def refuse(self, made: Round, accuracy: Accuracy, reasons: list[str]) -> Refusal:
+    def refuse(
+        self, parent: int | None, made: Round, accuracy: Accuracy, reasons: list[str]
+    ) -> Refusal:
         """Record a round whose candidate is dropped. Hold the project's lock."""
-        pointer = _Pointer.read(self._pointer)
         refusal = Refusal(
-            parent=pointer.current,
-            after=pointer.highest,
+            parent=parent,
+            after=self.highest(),
             round=made,
             guard_accuracy=accuracy,
             reasons=reasons,
@@ -110,17 +113,33 @@ class Versions:
             )
         return self.record(number)
 
-    def commit(self, contents: Contents, made: Round, accuracy: Accuracy) -> Version:
-        """Make the next version of stored objects, and make it current. Hold the project's lock."""
+    def known(self, number: int) -> tuple[Gmm, ResidualCovariance]:
+        """Return how the known images' embeddings lie in a version."""
+        contents, get = self.whole(number).contents, self.objects.get
+        covariance = ResidualCovariance.from_json(get(contents.covariance), contents.covariance)
+        return Gmm.from_json(get(contents.gmm), contents.gmm), covariance
+
+    def commit(
+        self, parent: int | None, contents: Contents, made: Round, accuracy: Accuracy
+    ) -> Version:
+        """Make the next version of stored objects. Hold both of the project's locks.
+
+        It becomes current, unless a person has made another than its parent current.
+        """
         version = Version(
             number=self.highest() + 1,
-            parent=self.current(),
+            parent=parent,
             round=made,
             guard_accuracy=accuracy,
             contents=contents,
         )
         self._records.put(version.number, version)
-        self.make_current(version.number)
+        current = self.current()
+        pointer = _Pointer(
+            current=version.number if current == parent else current,
+            highest=version.number,
+        )
+        write_atomically(self._pointer, pointer.to_json())
         return version
 
     def rewrite(self, version: Version) -> None:

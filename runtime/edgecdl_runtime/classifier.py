@@ -12,7 +12,7 @@ import numpy as np
 from edgecdl_runtime.backends.loading import BackendName, Options, load
 from edgecdl_runtime.errors import ImageError, InputError
 from edgecdl_runtime.formats.bundle import Bundle
-from edgecdl_runtime.frames.images import Color, Picture, prepare
+from edgecdl_runtime.frames.images import Color, Picture, Pixels, prepare
 from edgecdl_runtime.statistics.gmm import Floats
 from edgecdl_runtime.system.files import PathLike
 
@@ -58,7 +58,11 @@ class Classifier:
 
     def predict(self, image: Picture, color: Color = "rgb") -> Prediction:
         """Classify a path, encoded bytes, a PIL image or a uint8 array in the order `color`."""
-        return self.interpret(*self.backend.run(prepare(image, self.card.image_size, color)[None]))
+        return self.classify(prepare(image, self.card.image_size, color))
+
+    def classify(self, pixels: Pixels) -> Prediction:
+        """Take an image that is prepared. Any error is the model's, and not the image's."""
+        return self.interpret(*self.backend.run(pixels[None]))
 
     def predict_all(
         self, images: Iterable[Picture | ImageError]

@@ -40,6 +40,10 @@ class NumericalError(EdgecdlError):
     """Training or export gave numbers that cannot be trusted; nothing was kept."""
 
 
+class OutOfMemoryError(EdgecdlError):
+    """A round needs more memory than there is: free some, or make its batches smaller."""
+
+
 class MissingExtraError(EdgecdlError):
     """A package is not installed: run the command in the message."""
 

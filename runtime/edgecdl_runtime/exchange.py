@@ -3,6 +3,7 @@
 Nothing in it is trusted. Readers check signatures, and only plain files within a limit are read.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,8 +13,9 @@ from edgecdl_runtime.formats import bundle, pack
 from edgecdl_runtime.system.files import remove_partial_files, write_atomically
 from edgecdl_runtime.system.urls import is_url, shown
 
-INDEX = "releases.index"
+INDEX, REVOCATIONS = "releases.index", "revoked.notice"
 BUNDLES, PACKS, RECEIPTS, SET_ASIDE = "bundles", "packs", "receipts", "set-aside"
+_READ_AND_WRITE, _ALL_MODES = 0o666, 0o7777
 
 
 def bundle_path(release: int) -> str:
@@ -33,7 +35,7 @@ def absolute(location: str, base: Path) -> str:
 
 
 class Exchange:
-    """Paths are relative to its root. Each of its folders has one writer."""
+    """Paths are relative to its root. Each of its files has one writer."""
 
     def __init__(self, location: str) -> None:
         import fsspec  # slow to load, and most commands need none
@@ -72,8 +74,10 @@ class Exchange:
         full = self._full(path)
         with self._reaching():
             if self._local:
+                self._make_folders(path)
                 remove_partial_files(Path(full).parent)
                 write_atomically(Path(full), data)
+                self._share(Path(full), _READ_AND_WRITE)
                 return
             try:
                 self._files.pipe_file(full, data)
@@ -89,12 +93,27 @@ class Exchange:
         """Neither name is taken for a pattern, as fsspec's own `mv` would take it."""
         source, target = self._full(path), self._full(to)
         with self._reaching():
-            self._files.makedirs(target.rpartition("/")[0], exist_ok=True)
             if self._local:
+                self._make_folders(to)
                 Path(source).replace(target)
             else:
+                self._files.makedirs(target.rpartition("/")[0], exist_ok=True)
                 self._files.cp_file(source, target)
                 self._files.rm_file(source)
+
+    def _make_folders(self, path: str) -> None:
+        for folder in (Path(self._root, part) for part in reversed(Path(path).parents[:-1])):
+            if not folder.exists():
+                folder.mkdir(exist_ok=True)
+                self._share(folder, _ALL_MODES)
+
+    def _share(self, path: Path, modes: int) -> None:
+        """Host and devices may be different users, so it gets the root's group and permissions."""
+        root = Path(self._root).stat()
+        with suppress(OSError):  # a USB stick has none, and this user may not be in the group
+            os.chown(path, -1, root.st_gid)
+        with suppress(OSError):
+            path.chmod(path.stat().st_mode & 0o777 | root.st_mode & modes)
 
     def _full(self, path: str) -> str:
         return f"{self._root.rstrip('/')}/{path}"

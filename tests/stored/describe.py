@@ -7,6 +7,7 @@ import numpy as np
 
 from edgecdl import Project
 from edgecdl.fleet import roster
+from edgecdl.lifecycle import standing
 from edgecdl.model.inference import logits_of
 from edgecdl.store import states
 from edgecdl.store.training import open_version
@@ -37,13 +38,21 @@ def _project(project):
         "versions": {number: _state(*open_version(project, number)) for number in whole},
         "library": _library(project),
         "releases": {n: _release(found) for n, found in project.releases.records.items().items()},
-        "offers": [offer.model_dump() for offer in project.releases.index().offers],
+        "offers": [_offer(project, made) for made in standing(project.releases.publications())],
         "devices": list(map(asdict, roster(project))),
         "samples": [_short(sample.image) for sample in inbox.samples("camera", 1000)],
         "statistics": _statistics(inbox.statistics("camera")),
+        "publications": [made.model_dump() for made in project.releases.publications()],
+        "cycles": [record.model_dump() for record in project.cycles.newest(10).values()],
+        "retired keys": [_short(bytes(key)) for key in project.devices.retired_keys()],
         "receipts": inbox.receipts("camera"),
         "set aside": list(map(asdict, inbox.set_aside_files())),
     }
+
+
+def _offer(project, made):
+    digest = sha256(project.releases.bundle(made.release).read_bytes())
+    return {"release": made.release, "sha256": digest, "devices": made.devices}
 
 
 def _release(found):
@@ -60,7 +69,8 @@ def _library(project):
     items = list(project.catalogue())
     files = project.library.files([item.key for item in items if item.has_pixels])
     return {
-        "images": {str(item.key): json.dumps(astuple(item)[1:]) for item in items},
+        "images": {str(item.key): json.dumps(astuple(item)[1:12]) for item in items},
+        "taught": [item.taught for item in items],
         "files": _short(b"".join(files)),
         "classes": list(map(asdict, project.classes())),
     }

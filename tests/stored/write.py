@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from edgecdl import Project, RefusedError
-from edgecdl.fleet import collect, publish
+from edgecdl.fleet import publish, rekey, run_cycle
 from edgecdl.labelling import export_labels
 from edgecdl.store.versions import Foundation
 from edgecdl_runtime import Device
@@ -85,13 +85,14 @@ def deploy(root, scratch, project):
         half = {"precision": "fp16", "target": "cpu"}
         trial = publish(configure(project, publish=half), ["camera"])
         shutil.copy(project.releases.bundle(trial.release), root / "model.edgecdl")
+        rekey(project)
         device.sync(exchange)
         device.rollback()
         feed(device, frames(4, 4, light=0.4))
         device.pack(root / "camera.pack")
         device.sync(exchange)
         project.exchange().write("packs/junk.pack", b"junk")
-        collect(project)
+        run_cycle(project)
         feed(device, frames(5, 3, light=0.4))
         device.sync(exchange)
         feed(device, frames(6, 2, light=0.4))

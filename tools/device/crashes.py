@@ -88,7 +88,9 @@ def delivered(trial: Path) -> set[bytes]:
     key = SigningKey((trial / "project.key").read_bytes())
     device = public_key(Enrolment.read(trial / "enrolment.json").signing_key())
     files = (trial / "exchange").rglob("*.pack")
-    packs = [Pack.from_bytes(file.read_bytes(), str(file), key, lambda _: device) for file in files]
+    packs = [
+        Pack.from_bytes(file.read_bytes(), str(file), [key], lambda _: device) for file in files
+    ]
     return {sample.image for pack in packs for sample in pack.samples}
 
 

@@ -7,6 +7,7 @@ by whatever opens the project next.
 import logging
 from pathlib import Path
 
+from edgecdl.store.migrations.fleet import record_offers, renew_thumbnails
 from edgecdl.store.migrations.images import move_images
 from edgecdl.store.migrations.settings import drop_retired_settings, migrate_settings
 from edgecdl.store.versions import ORIGIN, Foundation, Versions
@@ -26,5 +27,7 @@ def migrate(store: Path, settings: Path) -> None:
             _log.warning("upgrading %s: its images move to a library, which keeps them all", store)
             migrate_settings(settings)
             move_images(store, versions)
+        renew_thumbnails(store, versions.backbone.image_size)
+        record_offers(store, versions)
         origin = Foundation(backbone=versions.backbone, pretrained=versions.origin.pretrained)
         write_atomically(store / ORIGIN, origin.to_json())

@@ -11,6 +11,7 @@ import re
 import secrets
 import shutil
 import sqlite3
+import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ from edgecdl_runtime.device.selection import OVERHEAD, Candidate, Claim, Selecti
 from edgecdl_runtime.device.settings import MIB, Settings
 from edgecdl_runtime.errors import FormatError, StorageError
 from edgecdl_runtime.formats.pack import VISIT, Condition, Pack, PackManifest, Sample, pack_name
-from edgecdl_runtime.frames.thumbnails import CELLS
+from edgecdl_runtime.frames.thumbnails import CELLS, COLOURS
 from edgecdl_runtime.statistics.summary import Statistics
 from edgecdl_runtime.system.database import transaction
 from edgecdl_runtime.system.records import Record
@@ -37,6 +38,7 @@ LEFT_FREE = 64 * MIB  # of the disk, which samples never take
 _COMMIT_BYTES = 96 * 1024  # the pages that any commit may touch, with their journal
 # How far each may draw on the allowance, so that the later ones are never starved.
 ON_REQUEST, _FOR_SAMPLES, ROUTINE, AT_EXIT = 0.5, 0.8, 0.9, 1.0
+_STATISTICS_SHARE = 0.5  # of the allowance, at most: they grow with the classes, and can wait
 _SCHEMAS = (
     """
 CREATE TABLE samples (
@@ -46,6 +48,16 @@ CREATE TABLE packs (name TEXT PRIMARY KEY, first INTEGER, last INTEGER, manifest
 CREATE TABLE totals (one INTEGER PRIMARY KEY, record BLOB)
 """,
     "ALTER TABLE samples ADD COLUMN visit TEXT",
+    f"""
+CREATE TABLE statistics (one INTEGER PRIMARY KEY, record BLOB);
+INSERT INTO statistics SELECT 1, json_extract(CAST(record AS TEXT), '$.statistics') FROM totals;
+UPDATE totals SET record = json_remove(CAST(record AS TEXT), '$.statistics');
+UPDATE samples SET cells = CAST(cells || zeroblob({2 * (CELLS - COLOURS)}) AS BLOB)
+""",
+)
+_OPEN = threading.Lock()  # a child that was forked during a transaction would find SQLite locked
+os.register_at_fork(
+    before=_OPEN.acquire, after_in_parent=_OPEN.release, after_in_child=_OPEN.release
 )
 
 
@@ -56,7 +68,7 @@ class Totals(Record):
     frames: int = 0
     backend: str | None = None  # that classified the last of them
     allowance: Allowance = Allowance()
-    statistics: Statistics | None = None  # since the last pack
+    for_statistics: Allowance = Allowance()  # scaled, so that their share fills it
 
 
 @dataclass(frozen=True)
@@ -64,11 +76,18 @@ class Contents:
     totals: Totals
     samples: list[Candidate]  # without their images
     waiting: list[str]  # the packs' names
+    statistics: Statistics | None = None  # since the last pack
 
 
-def commit_bytes(statistics: Statistics | None) -> int:
+@dataclass(frozen=True)
+class Committed:
+    contents: Contents
+    with_statistics: bool
+
+
+def commit_bytes(statistics: Statistics) -> int:
     """Return the most that a commit writes, beside its samples."""
-    return _COMMIT_BYTES + (3 * len(statistics.to_json()) if statistics else 0)
+    return _COMMIT_BYTES + 3 * len(statistics.rounded().to_json())
 
 
 class Buffer:
@@ -94,19 +113,21 @@ class Buffer:
         frames: int,
         backend: str,
         share: float = ROUTINE,
-    ) -> Contents | None:
-        """Count frames, and write the samples that the caps allow.
+    ) -> Committed | None:
+        """Count frames, and write the statistics and the samples that the caps allow.
 
-        Return None, having written nothing, if even that would pass `share` of the allowance.
+        Return None, having written nothing, if even counting would pass `share` of the allowance.
         """
         with self._transaction() as database:
-            before = _contents(database)
-            allowance = before.totals.allowance.at(time.monotonic(), self.settings)
-            allowance = allowance.plus(commit_bytes(statistics))
-            if allowance.spent > share * burst(self.settings):
-                return None
+            before, limit = _contents(database), share * burst(self.settings)
+            totals = self._charged(before.totals, commit_bytes(statistics))
+            with_statistics = max(totals.allowance.spent, totals.for_statistics.spent) <= limit
+            if not with_statistics:
+                totals = self._charged(before.totals, _COMMIT_BYTES)
+                if totals.allowance.spent > limit or not frames:
+                    return None
             room = min(
-                _FOR_SAMPLES * burst(self.settings) - allowance.spent,
+                _FOR_SAMPLES * burst(self.settings) - totals.allowance.spent,
                 shutil.disk_usage(self._path).free - LEFT_FREE,
             )
             selection = Selection(self.settings, before.samples)
@@ -114,20 +135,26 @@ class Buffer:
                 if (room := room - _written(sample)) >= 0:
                     selection.offer(sample)
             _replace(database, before.samples, selection)
+            if with_statistics:
+                _save_statistics(database, statistics.after(before.statistics))
             _save(
                 database,
-                before.totals,
-                frames=before.totals.frames + frames,
+                totals,
+                frames=totals.frames + frames,
                 backend=backend,
-                allowance=allowance.plus(sum(map(_written, selection.unwritten()))),
-                statistics=statistics.after(before.totals.statistics),
+                allowance=totals.allowance.plus(sum(map(_written, selection.unwritten()))),
             )
-            return _contents(database)
+            return Committed(_contents(database), with_statistics)
 
     def is_spent(self, totals: Totals) -> bool:
         """Whether the allowance is too low even to count frames."""
-        spent = totals.allowance.at(time.monotonic(), self.settings).spent
-        return spent + commit_bytes(totals.statistics) > ROUTINE * burst(self.settings)
+        return self._charged(totals, _COMMIT_BYTES).allowance.spent > ROUTINE * burst(self.settings)
+
+    def newest(self, count: int) -> list[Sample]:
+        with self._transaction() as database:
+            query = "SELECT number FROM samples ORDER BY number DESC LIMIT ?"
+            numbers = [number for (number,) in database.execute(query, (count,))]
+            return _samples(database, numbers[-1], numbers[0]) if numbers else []
 
     def seal(self, device: str, condition: Condition, *, by_hand: bool) -> Pack:
         """Make the next pack, of what has come since the last.
@@ -144,7 +171,8 @@ class Buffer:
             held = not by_hand and (
                 count >= MAX_WAITING_PACKS or size > self.settings.max_mib * MIB
             )
-            statistics = None if held else totals.statistics
+            statistics = None if held else _statistics(database)
+            statistics = statistics if statistics and statistics.count else None
             manifest = PackManifest(
                 device=device,
                 installation=totals.installation,
@@ -161,14 +189,11 @@ class Buffer:
             if not pack.is_empty:
                 row = (pack_name(manifest), first, last, manifest.to_json())
                 database.execute("INSERT INTO packs VALUES (?, ?, ?, ?)", row)
-            _save(
-                database,
-                totals,
-                counter=manifest.counter,
-                packed=max(last, totals.packed),
-                allowance=totals.allowance.plus(2 * commit_bytes(totals.statistics)),
-                statistics=statistics.restarted() if statistics else totals.statistics,
-            )
+            if statistics:
+                _save_statistics(database, statistics.restarted())
+            size = 2 * commit_bytes(statistics) if statistics else _COMMIT_BYTES
+            totals = self._charged(totals, size)
+            _save(database, totals, counter=manifest.counter, packed=max(last, totals.packed))
             return pack
 
     def waiting_pack(self, name: str) -> Pack:
@@ -190,9 +215,18 @@ class Buffer:
         with self._transaction() as database:
             _save(database, _totals(database), installation=Totals().installation, counter=0)
 
+    def _charged(self, totals: Totals, size: int) -> Totals:
+        """Count a commit's bytes. All beyond those of any commit are statistics."""
+        now, scaled = time.monotonic(), (size - _COMMIT_BYTES) / _STATISTICS_SHARE
+        allowances = {
+            "allowance": totals.allowance.at(now, self.settings).plus(size),
+            "for_statistics": totals.for_statistics.at(now, self.settings).plus(scaled),
+        }
+        return totals.model_copy(update=allowances)
+
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with FileLock(self._path.with_suffix(".lock"), timeout=60):
+        with _OPEN, FileLock(self._path.with_suffix(".lock"), timeout=60):
             try:
                 with transaction(self._path, _SCHEMAS) as database:
                     yield database
@@ -239,6 +273,15 @@ def _save(database: sqlite3.Connection, totals: Totals, **changes: Any) -> None:
     database.execute("REPLACE INTO totals VALUES (1, ?)", (record,))
 
 
+def _statistics(database: sqlite3.Connection) -> Statistics | None:
+    row = database.execute("SELECT record FROM statistics").fetchone()
+    return _parsed(Statistics, row[0]) if row and row[0] else None
+
+
+def _save_statistics(database: sqlite3.Connection, statistics: Statistics) -> None:
+    database.execute("REPLACE INTO statistics VALUES (1, ?)", (statistics.rounded().to_json(),))
+
+
 def _contents(database: sqlite3.Connection) -> Contents:
     totals, samples = _totals(database), []
     query = "SELECT number, key, label, role, score, model, cells, length(image) FROM samples"
@@ -251,7 +294,7 @@ def _contents(database: sqlite3.Connection) -> Contents:
         except (TypeError, ValueError):
             raise sqlite3.DatabaseError("a sample cannot be read") from None
     waiting = [name for (name,) in database.execute("SELECT name FROM packs ORDER BY rowid")]
-    return Contents(totals, samples, waiting)
+    return Contents(totals, samples, waiting, _statistics(database))
 
 
 def _replace(database: sqlite3.Connection, before: list[Candidate], selection: Selection) -> None:

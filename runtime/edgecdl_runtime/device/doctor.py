@@ -13,7 +13,7 @@ from edgecdl_runtime.backends.tensorrt import describe_gpu
 from edgecdl_runtime.device.identity import IDENTITY
 from edgecdl_runtime.device.run import Device
 from edgecdl_runtime.device.settings import MIB
-from edgecdl_runtime.device.sync import LOCK, find_offer
+from edgecdl_runtime.device.sync import LOCK, read_index
 from edgecdl_runtime.errors import BackendError, BusyError, EdgecdlError, InputError, first_line
 from edgecdl_runtime.exchange import PACKS
 from edgecdl_runtime.frames.video import is_live
@@ -117,7 +117,7 @@ def _buffer(device: Device) -> str:
 def _exchange(device: Device) -> str:
     try:
         exchange = device.exchange()
-        offer = find_offer(exchange, device.enrolment)
+        offer = read_index(exchange, device.enrolment).index.newest(device.enrolment.device)
         with suppress(BusyError), sole_writer(device.state, LOCK):  # or a sync is writing now
             exchange.write(probe := f"{PACKS}/{device.enrolment.device}/.probe", b"")
             exchange.remove(probe)

@@ -45,11 +45,12 @@ class FrameFilter:
         self.card = card
         self._labels = {name: number for number, name in enumerate(card.classes)}
         self._seen = Gallery(_REMEMBERED)
-        self._scene = np.zeros(CELLS, np.int16)
+        self._last: Pixels | None = None
+        self._scene, self._label = np.zeros(CELLS, np.int16), ""  # as of the last change
         self._visits = Visits()
         for sample in samples:
             if sample.model == card.gmm.model:
-                self._seen.add(sample.cells)
+                self._seen.add(sample.cells, sample.claim.label)
 
     def sift(
         self, frames: Sequence[Classified], selection: Selection, recent: Gmm | None
@@ -57,19 +58,14 @@ class FrameFilter:
         """Return the frames' statistics; `recent` describes the distinct frames before them."""
         blank, frozen, distinct = 0, 0, np.zeros(len(frames), bool)
         for index, frame in enumerate(frames):
-            cells = thumbnail(frame.pixels)
-            if is_blank(cells):
+            if is_blank(frame.pixels):
                 blank += 1
                 self._visits.end()
-            elif alike(cells, self._scene):
-                frozen += 1
+            elif self._last is not None and np.array_equal(frame.pixels, self._last):
+                frozen += 1  # a live sensor has noise, however still its scene
             else:
-                distinct[index] = is_new = not self._seen.has(cells)
-                if is_new:
-                    self._seen.add(cells)
-                visit = self._visits.of(cells, self._scene, frame.uptime, is_new=is_new)
-                self._scene = cells
-                self._offer(frame, cells, visit, selection, recent)
+                distinct[index] = self._take(frame, selection, recent)
+            self._last = frame.pixels
         model, classes = self.card.gmm.model, len(self.card.classes)
         embeddings = np.stack([frame.prediction.embedding for frame in frames])
         labels = np.array([self._labels[frame.prediction.label] for frame in frames])
@@ -79,14 +75,14 @@ class FrameFilter:
             frames=every, distinct=fresh.counts, blank=blank, frozen=frozen, recent=fresh, peak=0
         )
 
-    def _offer(
-        self,
-        frame: Classified,
-        cells: Thumbnail,
-        visit: str,
-        selection: Selection,
-        recent: Gmm | None,
-    ) -> None:
+    def _take(self, frame: Classified, selection: Selection, recent: Gmm | None) -> bool:
+        """Offer a frame in which something has changed. Return whether it is distinct."""
+        cells, label = thumbnail(frame.pixels), frame.prediction.label
+        if label == self._label and alike(cells, self._scene):
+            return False
+        is_new = self._seen.admit(cells, label)
+        visit = self._visits.of(cells, self._scene, frame.uptime, is_new=is_new)
+        self._scene, self._label = cells, label
         claim = self._claim(frame.prediction, cells, recent)
         if selection.wants(claim, cells):
             image = encode(shrink(frame.picture, self.card.image_size, frame.region))
@@ -94,6 +90,7 @@ class FrameFilter:
             selection.offer(
                 Candidate(key, claim, self.card.gmm.model, cells, size, visit, image=image)
             )
+        return is_new
 
     def _claim(self, prediction: Prediction, cells: Thumbnail, recent: Gmm | None) -> Claim:
         """A frame's content draws its role. A typical one is near the stream's class mean."""

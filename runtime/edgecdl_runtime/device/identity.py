@@ -16,6 +16,8 @@ def create_identity(state: Path, enrolment_file: Path) -> None:
     enrolment = Enrolment.from_json(text, f"the enrolment file {enrolment_file}")
     if (state / IDENTITY).exists():
         known = read_identity(state)
+        if known.secret_key == enrolment.secret_key:  # the project's key may have been replaced
+            enrolment = enrolment.model_copy(update={"project_key": known.project_key})
         if (known.device, known.project_key) != (enrolment.device, enrolment.project_key):
             raise InputError(
                 f"{state} already belongs to the device {known.device}, or to another project; "
@@ -32,3 +34,11 @@ def read_identity(state: Path) -> Enrolment:
             "or name the folder with --state"
         )
     return Enrolment.read(state / IDENTITY)
+
+
+def trust(state: Path, project_key: str | None) -> None:
+    """Adopt the signer of a verified file. Any key that it has replaced is refused from now on."""
+    known = read_identity(state)
+    if project_key and project_key != known.project_key:
+        renewed = known.model_copy(update={"project_key": project_key})
+        write_atomically(state / IDENTITY, renewed.to_json(), OWNER_ONLY)

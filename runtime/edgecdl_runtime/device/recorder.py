@@ -26,7 +26,7 @@ _MAX_WAITING = 128  # past it the caller sifts, so that no frame goes uncounted
 _MAX_WAITING_BYTES = 48 * MIB  # likewise
 _FIRST_PAUSE = 1.0  # seconds between commits; it then doubles
 _LONGEST_PAUSE = 30.0  # unless the allowance needs a longer one
-_STATISTICS_SHARE = 0.25  # of the allowance, in a long run
+_ROUTINE_SHARE = 0.25  # of the allowance, that commits take in a long run
 
 
 class Recorder:
@@ -64,7 +64,7 @@ class Recorder:
         if (unsaved := self._unsaved) and time.monotonic() >= self._due:
             self.commit()
             affordable = seconds_to_earn(commit_bytes(unsaved), self._buffer.settings)
-            self._pause = min(2 * self._pause, max(_LONGEST_PAUSE, affordable / _STATISTICS_SHARE))
+            self._pause = min(2 * self._pause, max(_LONGEST_PAUSE, affordable / _ROUTINE_SHARE))
             self._due = time.monotonic() + self._pause
 
     def commit(self, share: float = ROUTINE) -> None:
@@ -78,16 +78,17 @@ class Recorder:
             if statistics is None:
                 return
             try:
-                contents = self._buffer.add(offered, statistics, frames, self._backend, share)
+                done = self._buffer.add(offered, statistics, frames, self._backend, share)
                 self.problem = None
             except (EdgecdlError, OSError) as error:
-                contents = None
+                done = None
                 self._note(error)
             with self._sifting:
-                if contents:
-                    self._follow(contents, {sample.key for sample in offered})
-                else:
+                if not (done and done.with_statistics):
                     self._unsaved = self._unsaved.after(statistics) if self._unsaved else statistics
+                if done:
+                    self._follow(done.contents, {sample.key for sample in offered})
+                else:
                     self._frames += frames
 
     def _sift(self) -> None:
@@ -117,7 +118,7 @@ class Recorder:
         self._selection = Selection(self._buffer.settings, contents.samples)
         for sample in later:
             self._selection.offer(sample)
-        saved = contents.totals.statistics
+        saved = contents.statistics
         self._whole = self._unsaved.after(saved) if self._unsaved else saved
 
     def _note(self, error: Exception) -> None:

@@ -1,10 +1,14 @@
 """Classify frames with the installed model, and gather what the next round needs."""
 
+import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any
 
 from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.classifier import Classifier, Prediction
@@ -12,16 +16,19 @@ from edgecdl_runtime.device import sync
 from edgecdl_runtime.device.background import Repeater
 from edgecdl_runtime.device.buffer import AT_EXIT, ON_REQUEST, Buffer
 from edgecdl_runtime.device.frame_filter import Classified
-from edgecdl_runtime.device.identity import create_identity, read_identity
+from edgecdl_runtime.device.identity import create_identity, read_identity, trust
+from edgecdl_runtime.device.probation import COMPARED, Proof, compare
 from edgecdl_runtime.device.recorder import Recorder
 from edgecdl_runtime.device.running import Running
 from edgecdl_runtime.device.settings import Settings
 from edgecdl_runtime.device.status import Status, describe, inspect
 from edgecdl_runtime.device.updates import Loaded, Updates
-from edgecdl_runtime.errors import BackendError, FormatError, InputError, first_line
+from edgecdl_runtime.errors import BackendError, EdgecdlError, FormatError, InputError, first_line
 from edgecdl_runtime.exchange import Exchange, absolute, bundle_path
-from edgecdl_runtime.formats.pack import Condition, Pack
-from edgecdl_runtime.frames.images import Color, Picture, detach, prepare
+from edgecdl_runtime.formats.enrolment import Enrolment
+from edgecdl_runtime.formats.notices import bars
+from edgecdl_runtime.formats.pack import Condition, Installed, Pack
+from edgecdl_runtime.frames.images import Color, Picture, detach
 from edgecdl_runtime.system.files import (
     PathLike,
     check_output,
@@ -37,16 +44,16 @@ _SECONDS_TO_NOTICE = 0.5  # a new release
 class Device:
     """An enrolled device. Threads may share one, and processes may share its state folder."""
 
+    _stop: Callable[[], object] | None
+
     def __init__(self, state_dir: PathLike, backend: BackendName = "auto") -> None:
         self.state = Path(state_dir).absolute()
-        self.enrolment = read_identity(Path(state_dir))
+        self._name = read_identity(Path(state_dir)).device
         self.settings = Settings.of(self.state)
-        self._updates = Updates(self.state, self.enrolment.project_key, backend)
-        self._running = Running(self._updates)
+        self._updates = Updates(self.state, backend)
         self._buffer = Buffer(self.state, self.settings)
-        self._recorder = Recorder(self._buffer)
-        self._starting = threading.Lock()
-        self._stop: weakref.finalize[Any, Any] | None = None
+        self._begin()
+        _DEVICES.add(self)
 
     @classmethod
     def init(cls, state_dir: PathLike, enrolment_file: PathLike) -> "Device":
@@ -60,18 +67,21 @@ class Device:
         self.close()
 
     @property
+    def enrolment(self) -> Enrolment:
+        """It is read afresh, since another process may have followed the project to a new key."""
+        return read_identity(self.state)
+
+    @property
     def classifier(self) -> Classifier:
         """The model that is running now."""
         return self._running.get().classifier
 
     def predict(self, frame: Picture, color: Color = "rgb") -> Prediction:
         """Classify a frame as `Classifier.predict` does, and offer it to the buffer."""
-        classifier = self.classifier
+        picture, region = detach(frame, color), self.settings.region
+        classifier, pixels, prediction = self._running.classify(picture, region)
         if self._stop is None:
             self._start()
-        picture, region = detach(frame, color), self.settings.region
-        pixels = prepare(picture, classifier.card.image_size, region=region)
-        prediction = classifier.interpret(*classifier.backend.run(pixels[None]))
         self._recorder.offer(
             Classified(picture, region, pixels, prediction, classifier, time.monotonic())
         )
@@ -94,15 +104,17 @@ class Device:
             self._recorder.commit(ON_REQUEST)  # or polling would leave nothing for samples
         loaded = self._running.refresh() if thorough else self._running.loaded
         contents, problems = inspect(self.state, self._buffer, thorough=thorough)
-        problems += filter(None, [self._recorder.problem, *self._running.problems])
-        return describe(self.enrolment.device, loaded, contents, problems)
+        problems += filter(
+            None, [self._recorder.problem, *self._running.problems, self._updates.failure()]
+        )
+        changes = self._updates.probation.proof(loaded.release).changes if loaded else {}
+        return describe(self._name, loaded, contents, problems, changes)
 
     def install(self, bundle_file: PathLike) -> Loaded:
-        data = read_file(Path(bundle_file), "an .edgecdl bundle")
-        return self._running.switch(lambda: self._updates.install(data, str(bundle_file)))
+        return self._install(read_file(Path(bundle_file), "an .edgecdl bundle"), str(bundle_file))
 
     def rollback(self) -> Loaded:
-        """Return to the model before. `sync` then waits for a release newer than this one."""
+        """Return to the model before. `sync` then waits for a release that the owner chose."""
         return self._running.switch(self._updates.roll_back)
 
     def pack(self, output: PathLike) -> Pack:
@@ -110,7 +122,8 @@ class Device:
         check_output(Path(output))
         if Path(output).exists():
             raise InputError(f"{output} exists, and may hold samples not yet used; name a new file")
-        pack = self._buffer.seal(self.enrolment.device, self._condition([]), by_hand=True)
+        condition, installed = self._condition([])
+        pack = replace(self._buffer.seal(self._name, condition, by_hand=True), installed=installed)
         write_atomically(Path(output), pack.to_bytes(self.enrolment))
         return pack
 
@@ -126,28 +139,56 @@ class Device:
                 installed = self._update(opened)
             except (FormatError, BackendError, OSError) as error:
                 problems.append(first_line(error))
-            sent = sync.upload(opened, self.enrolment, self._buffer, self._condition(problems))
+            sent = sync.upload(opened, self.enrolment, self._buffer, *self._condition(problems))
         return sync.Synced(installed, len(sent), sum(sent), problems)
 
     def _update(self, exchange: Exchange) -> int | None:
-        offer = sync.find_offer(exchange, self.enrolment)
-        if offer and self._updates.needs(offer):
+        signed = sync.read_index(exchange, self.enrolment)
+        trust(self.state, signed.signer)
+        offer = signed.index.newest(self._name)
+        rests_on = signed.terms.rests_on.get(offer.release, {}) if offer else {}
+        barred = bars(rests_on, self._name, self._updates.rejected())
+        if offer and not barred and self._updates.needs(offer):
             data, origin = sync.download(exchange, offer), bundle_path(offer.release)
         elif release := self._updates.damaged(offer):  # as after a rollback
             data, origin = sync.download_again(exchange, release), bundle_path(release)
         else:
             return None
-        return self._running.switch(lambda: self._updates.install(data, origin)).release
+        return self._install(data, origin).release
 
-    def _condition(self, problems: list[str]) -> Condition:
+    def _install(self, data: bytes, origin: str) -> Loaded:
         self.flush()
-        status = self.status()
-        return Condition(
+        old = self._running.refresh()
+
+        def examine(new: Classifier) -> Proof:
+            with suppress(EdgecdlError, OSError):  # a damaged buffer stops no update
+                if old:
+                    return compare(old.classifier, new, self._buffer.newest(COMPARED))
+            return Proof()
+
+        return self._running.switch(lambda: self._updates.install(data, origin, examine))
+
+    def _condition(self, problems: list[str]) -> tuple[Condition, Installed]:
+        self.flush()
+        status, loaded = self.status(), self._running.loaded
+        condition = Condition(
             release=status.release,
             rejected=self._updates.rejected(),
             backend=self._buffer.contents().totals.backend or status.backend,
-            problems=[*problems, *status.problems],
+            problems=list(dict.fromkeys([*problems, *status.problems])),
         )
+        model, key = (
+            loaded.classifier.card.gmm.model if loaded else None,
+            self.enrolment.project_key,
+        )
+        return condition, Installed(model=model, project_key=key, changes=status.changes)
+
+    def _begin(self) -> None:
+        """Make what belongs to one process: no thread, lock or GPU context outlasts a fork."""
+        self._running = Running(self._updates)
+        self._recorder = Recorder(self._buffer)
+        self._starting = threading.Lock()
+        self._stop = None
 
     def _start(self) -> None:
         """The threads hold no reference to the device, so they end when it is dropped."""
@@ -158,10 +199,23 @@ class Device:
                     Repeater(self._recorder.tick, _SECONDS_TO_SIFT),
                     Repeater(self._running.refresh, _SECONDS_TO_NOTICE),
                 ]
-                self._stop = weakref.finalize(self, _finish, threads, self._recorder)
+                # Unlike `atexit`, this also runs when a child of `multiprocessing` ends.
+                self._stop = Finalize(self, _finish, (threads, self._recorder), exitpriority=0)
 
 
 def _finish(threads: list[Repeater], recorder: Recorder) -> None:
     for thread in threads:
         thread.stop()
     recorder.commit(AT_EXIT)
+
+
+def _after_fork() -> None:
+    """The parent commits its own frames. Its models are never freed here: that joins threads."""
+    for device in _DEVICES:
+        _INHERITED.append(device._running)
+        device._begin()
+
+
+_DEVICES: weakref.WeakSet[Device] = weakref.WeakSet()
+_INHERITED: list[Running] = []
+os.register_at_fork(after_in_child=_after_fork)

@@ -79,7 +79,7 @@ class Selection:
             is_worst = not pool or claim.score >= pool[-1].claim.score
             if in_largest_class and in_largest_role and is_worst:
                 return False
-        return not self._gallery.has(cells)
+        return not self._gallery.has(cells, claim.label)
 
     def offer(self, sample: Candidate) -> None:
         if sample.size <= self._max_bytes and self.wants(sample.claim, sample.cells):
@@ -95,7 +95,7 @@ class Selection:
 
     def _add(self, sample: Candidate) -> None:
         claim = sample.claim
-        self._places[sample] = self._gallery.add(sample.cells)
+        self._places[sample] = self._gallery.add(sample.cells, claim.label)
         self.bytes += sample.size
         if sample.packed:
             self._packed.append(sample)

@@ -8,6 +8,7 @@ from edgecdl_runtime.device.buffer import LEFT_FREE, MAX_WAITING_PACKS, Buffer, 
 from edgecdl_runtime.device.settings import MIB
 from edgecdl_runtime.device.updates import Loaded
 from edgecdl_runtime.errors import EdgecdlError, first_line
+from edgecdl_runtime.formats.pack import Change
 from edgecdl_runtime.statistics.drift import drift
 
 
@@ -25,10 +26,17 @@ class Status:
     drift: float  # of the latest distinct frames; above 1 is an alarm
     drifted: bool  # now, or at any time since the last pack
     problems: list[str]
+    changes: dict[str, Change]  # by camera: the answers that this release changed when it came
 
 
-def describe(device: str, loaded: Loaded | None, contents: Contents, problems: list[str]) -> Status:
-    classifier, statistics = loaded.classifier if loaded else None, contents.totals.statistics
+def describe(
+    device: str,
+    loaded: Loaded | None,
+    contents: Contents,
+    problems: list[str],
+    changes: dict[str, Change],
+) -> Status:
+    classifier, statistics = loaded.classifier if loaded else None, contents.statistics
     now = peak = 0.0
     if classifier and statistics and statistics.model == classifier.card.gmm.model:
         now = drift(statistics.recent, classifier.card.gmm, classifier.card.covariance)
@@ -46,6 +54,7 @@ def describe(device: str, loaded: Loaded | None, contents: Contents, problems: l
         drift=round(now, 3),
         drifted=max(now, peak) > 1,
         problems=list(dict.fromkeys(problems)),
+        changes=changes,
     )
 
 

@@ -1,15 +1,16 @@
 """A device's side of the exchange: bundles come down, and packs go up until they are received."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from edgecdl_runtime.device.buffer import Buffer
-from edgecdl_runtime.errors import FormatError
+from edgecdl_runtime.errors import ExchangeError, FormatError
 from edgecdl_runtime.exchange import INDEX, PACKS, Exchange, bundle_path, pack_path, receipt_path
 from edgecdl_runtime.formats import notices, pack
 from edgecdl_runtime.formats.bundle import Bundle
 from edgecdl_runtime.formats.enrolment import Enrolment
-from edgecdl_runtime.formats.notices import Index, Offer, Receipt
-from edgecdl_runtime.formats.pack import Condition, pack_name
+from edgecdl_runtime.formats.notices import Index, Offer, Receipt, SignedIndex, Terms
+from edgecdl_runtime.formats.pack import Condition, Installed, pack_name
 from edgecdl_runtime.system.files import MAX_FILE_BYTES, sha256
 
 LOCK = "sync.lock"
@@ -24,11 +25,10 @@ class Synced:
     problems: list[str]
 
 
-def find_offer(exchange: Exchange, enrolment: Enrolment) -> Offer | None:
+def read_index(exchange: Exchange, enrolment: Enrolment) -> SignedIndex:
     if (data := exchange.read(INDEX, notices.MAX_BYTES)) is None:
-        return None
-    index = Index.from_bytes(data, f"the exchange's {INDEX}", enrolment.project_key)
-    return index.newest(enrolment.device)
+        return SignedIndex(Index(offers=[]), Terms(rests_on={}))
+    return SignedIndex.from_bytes(data, f"the exchange's {INDEX}", enrolment.project_key)
 
 
 def download(exchange: Exchange, offer: Offer) -> bytes:
@@ -53,7 +53,11 @@ def download_again(exchange: Exchange, release: int) -> bytes:
 
 
 def upload(
-    exchange: Exchange, enrolment: Enrolment, buffer: Buffer, condition: Condition
+    exchange: Exchange,
+    enrolment: Enrolment,
+    buffer: Buffer,
+    condition: Condition,
+    installed: Installed,
 ) -> list[int]:
     """Send a new pack, and any that went astray. Return the number of samples in each."""
     device = enrolment.device
@@ -75,7 +79,13 @@ def upload(
         for name in contents.waiting
         if name not in there
     ]
-    return [*sent, send(buffer.seal(device, condition, by_hand=False), resent=False)]
+    new = replace(buffer.seal(device, condition, by_hand=False), installed=installed)
+    sent.append(send(new, resent=False))
+    # A host that is another user may not be allowed to remove what it has taken.
+    for name in there & (received if new.is_empty else {*received, _CONDITION}):
+        with suppress(ExchangeError):
+            exchange.remove(pack_path(device, name))
+    return sent
 
 
 def _received(exchange: Exchange, enrolment: Enrolment) -> set[str]:

@@ -8,7 +8,7 @@ import secrets
 
 import numpy as np
 
-from edgecdl_runtime.frames.thumbnails import TOLERANCE, Thumbnail
+from edgecdl_runtime.frames.thumbnails import COLOURS, TOLERANCE, Thumbnail
 
 _PAUSE = 10.0  # seconds with no change, which end a visit
 _LONGEST = 300.0  # seconds; a scene that never rests must not be one visit for ever
@@ -21,7 +21,7 @@ class Visits:
 
     def of(self, cells: Thumbnail, before: Thumbnail, uptime: float, *, is_new: bool) -> str:
         """Return the visit of a frame that differs from the one `before`."""
-        is_cut = np.median(np.abs(cells - before)) > TOLERANCE
+        is_cut = np.median(np.abs(cells - before)[:COLOURS]) > TOLERANCE
         is_late = uptime - self._changed > _PAUSE or uptime - self._began > _LONGEST
         if is_cut or is_late or not is_new:
             self._name, self._began = secrets.token_hex(8), uptime

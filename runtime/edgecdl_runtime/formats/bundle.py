@@ -1,5 +1,6 @@
 """The bundle: one signed file, host to device. It holds no user images."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nacl.signing import SigningKey
@@ -22,9 +23,10 @@ class BundleManifest(Stored):
 class Bundle:
     manifest: BundleManifest
     graph: bytes
+    signer: str | None = None  # of the file that it was read from
 
-    def to_bytes(self, key: SigningKey) -> bytes:
-        return write_archive({MANIFEST: self.manifest.to_json(), _GRAPH: self.graph}, key)
+    def to_bytes(self, key: SigningKey, retired: Sequence[SigningKey] = ()) -> bytes:
+        return write_archive({MANIFEST: self.manifest.to_json(), _GRAPH: self.graph}, key, retired)
 
     @classmethod
     def from_bytes(cls, data: bytes, origin: str, project: str | None = None) -> "Bundle":
@@ -32,11 +34,10 @@ class Bundle:
         if not data.startswith(MAGIC):
             raise FormatError(f"{origin} is not a bundle; run `edgecdl export -o FILE{SUFFIX}`")
         archive = read_archive(data, origin)
-        if project not in (None, archive.signer):
+        if project and not archive.is_from(project):
             raise FormatError(
-                f"{origin} is signed by another project; export it from the one that enrolled "
-                "this device"
+                f"{origin} is signed by another project, or by a key that has been replaced; "
+                "export it from the project that enrolled this device"
             )
-        return cls(
-            BundleManifest.from_json(archive.member(MANIFEST), origin), archive.member(_GRAPH)
-        )
+        manifest = BundleManifest.from_json(archive.member(MANIFEST), origin)
+        return cls(manifest, archive.member(_GRAPH), archive.signer)

@@ -1,5 +1,7 @@
 """Small signed files that the host leaves in the exchange for its devices."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from nacl.signing import SigningKey
@@ -10,6 +12,7 @@ from edgecdl_runtime.formats.enrolment import DeviceName
 from edgecdl_runtime.system.records import Key, Record, Stored
 
 MAX_BYTES = 2**20
+_TERMS = "terms.json"
 _N = TypeVar("_N", bound="Notice")
 
 
@@ -21,7 +24,7 @@ class Notice(Stored):
     def from_bytes(cls: type[_N], data: bytes, origin: str, project: str) -> _N:
         archive = read_archive(data, origin)
         if archive.signer != project:
-            raise FormatError(f"{origin} is signed by another project; give each its own exchange")
+            raise _foreign(origin)
         return cls.from_json(archive.member(MANIFEST), origin)
 
 
@@ -31,7 +34,7 @@ class Offer(Record):
     devices: list[DeviceName] | None  # None: all of them
 
 
-class Index(Notice):
+class Index(Stored):
     """The releases that are on offer."""
 
     offers: list[Offer]
@@ -40,18 +43,49 @@ class Index(Notice):
     def highest(self) -> int:
         return max((offer.release for offer in self.offers), default=0)
 
-    def newest(self, device: str | None = None) -> Offer | None:
-        """Return the newest offer to that device, or to any."""
-        offers = [o for o in self.offers if not device or o.devices is None or device in o.devices]
+    def newest(self, device: str) -> Offer | None:
+        offers = [o for o in self.offers if o.devices is None or device in o.devices]
         return max(offers, key=lambda offer: offer.release, default=None)
 
-    def with_offer(self, new: Offer) -> "Index":
-        """Add the newest offer, and drop those that it leaves with no taker."""
-        if new.devices is None:
-            return Index(offers=[new])
-        taken = set(new.devices)
-        older = [o for o in self.offers if o.devices is None or not taken.issuperset(o.devices)]
-        return Index(offers=[*older, new])
+
+class Terms(Stored):
+    """For each offer, the releases that it rests on, and whose rollbacks of each are overruled."""
+
+    rests_on: dict[int, dict[int, list[DeviceName]]]
+
+
+def bars(rests_on: Mapping[int, Sequence[str]], device: str, rejected: int | None) -> bool:
+    """Whether a device's rollback stands against a release that `rests_on` these."""
+    return rejected is not None and rejected in rests_on and device not in rests_on[rejected]
+
+
+@dataclass(frozen=True)
+class SignedIndex:
+    index: Index
+    terms: Terms
+    signer: str | None = None  # of the file that it was read from
+
+    def to_bytes(self, key: SigningKey, retired: Sequence[SigningKey] = ()) -> bytes:
+        members = {MANIFEST: self.index.to_json(), _TERMS: self.terms.to_json()}
+        return write_archive(members, key, retired)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, origin: str, project: str) -> "SignedIndex":
+        archive = read_archive(data, origin)
+        if not archive.is_from(project):
+            raise _foreign(origin)
+        terms = archive.members.get(_TERMS)
+        return cls(
+            Index.from_json(archive.member(MANIFEST), origin),
+            Terms.from_json(terms, origin) if terms else Terms(rests_on={}),
+            archive.signer,
+        )
+
+
+class Revocations(Notice):
+    """The keys of revoked devices, from which a host that is restored learns of them again."""
+
+    keys: list[Key]
 
 
 class Receipt(Notice):
@@ -59,3 +93,10 @@ class Receipt(Notice):
 
     device: DeviceName
     packs: list[str]
+
+
+def _foreign(origin: str) -> FormatError:
+    return FormatError(
+        f"{origin} is signed by another project, or by a key that has been replaced; give each "
+        "project its own exchange"
+    )

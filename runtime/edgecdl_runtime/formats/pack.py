@@ -5,7 +5,8 @@ can read it; a stolen device cannot open even its own packs. Samples carry no pr
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -18,13 +19,14 @@ from edgecdl_runtime.errors import FormatError
 from edgecdl_runtime.formats.archive import MANIFEST, read_archive, write_archive
 from edgecdl_runtime.formats.enrolment import DEVICE_NAME, DeviceName, Enrolment
 from edgecdl_runtime.statistics.summary import Statistics
-from edgecdl_runtime.system.records import Record, Stored
+from edgecdl_runtime.system.records import Key, Record, Stored
 
 MAGIC = b"edgecdl pack\n"
 SUFFIX = ".pack"
 MAX_BYTES = 640 * 2**20  # the largest buffer, and its statistics
 MAIN_CAMERA = "main"  # a device's only one
 VISIT = "[0-9a-f]{16}"
+_INSTALLED = "installed.json"
 _SAMPLES = "samples/"
 _ORIGIN = re.compile(rf"{_SAMPLES}({DEVICE_NAME})/(?:({VISIT})/)?\d+\.jpg")
 
@@ -38,6 +40,25 @@ class Condition(Record):
     rejected: _Count | None  # the release that it was rolled back from
     backend: str | None
     problems: list[str]
+
+
+@dataclass(frozen=True)
+class Change:
+    """How a release's answers differed from the last one's, on a camera's samples."""
+
+    changed: _Count
+    compared: _Count
+
+    def __str__(self) -> str:
+        return f"{self.changed} of {self.compared}"
+
+
+class Installed(Stored):
+    """More of the device's condition. It is a member of its own, which older hosts pass over."""
+
+    model: str | None  # the hash of the one that it runs
+    project_key: Key  # that it trusts
+    changes: dict[DeviceName, Change]  # by camera
 
 
 class PackManifest(Stored):
@@ -66,6 +87,7 @@ class Sample:
 class Pack:
     manifest: PackManifest
     samples: list[Sample]
+    installed: Installed | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -76,32 +98,43 @@ class Pack:
     def to_bytes(self, enrolment: Enrolment) -> bytes:
         members = {_name(sample, index): sample.image for index, sample in enumerate(self.samples)}
         members[MANIFEST] = self.manifest.to_json()
+        if self.installed:
+            members[_INSTALLED] = self.installed.to_json()
         project = VerifyKey(bytes.fromhex(enrolment.project_key)).to_curve25519_public_key()
         return MAGIC + SealedBox(project).encrypt(write_archive(members, enrolment.signing_key()))
 
     @classmethod
     def from_bytes(
-        cls, data: bytes, origin: str, key: SigningKey, device_key: Callable[[str], str | None]
+        cls,
+        data: bytes,
+        origin: str,
+        keys: Sequence[SigningKey],
+        device_key: Callable[[str], str | None],
     ) -> "Pack":
-        """Open a pack with the project's `key`; `device_key` gives an enrolled device's own."""
+        """Open a pack with one of the project's `keys`; `device_key` gives a device's own."""
         if not data.startswith(MAGIC):
             raise FormatError(f"{origin} is not a pack or an image; name packs, images or folders")
-        try:
-            opened = SealedBox(key.to_curve25519_private_key()).decrypt(data[len(MAGIC) :])
-        except CryptoError:
-            raise FormatError(
-                f"{origin} is damaged or was made for another project; copy it again, "
-                "or use the project that enrolled its device"
-            ) from None
-        archive = read_archive(opened, origin)
+        archive = read_archive(_unsealed(data[len(MAGIC) :], origin, keys), origin)
         manifest = PackManifest.from_json(archive.member(MANIFEST), origin)
         if device_key(manifest.device) != archive.signer:
             raise FormatError(
                 f"{origin} is not signed by an enrolled device (it names {manifest.device}, which "
-                "is unknown or revoked); admit devices with `edgecdl enroll`"
+                "is unknown or revoked); if it belongs, `edgecdl enroll` it and set it up again"
             )
         names = [name for name in archive.members if name.startswith(_SAMPLES)]
-        return cls(manifest, [_sample(name, archive.members[name]) for name in names])
+        samples = [_sample(name, archive.members[name]) for name in names]
+        installed = archive.members.get(_INSTALLED)
+        return cls(manifest, samples, Installed.from_json(installed, origin) if installed else None)
+
+
+def _unsealed(box: bytes, origin: str, keys: Sequence[SigningKey]) -> bytes:
+    for key in keys:
+        with suppress(CryptoError):
+            return SealedBox(key.to_curve25519_private_key()).decrypt(box)
+    raise FormatError(
+        f"{origin} is damaged or was made for another project; copy it again, "
+        "or use the project that enrolled its device"
+    )
 
 
 def _name(sample: Sample, index: int) -> str:

@@ -76,6 +76,10 @@ class Gmm(Record):
         counts = weight * self.counts
         return Gmm(model=self.model, counts=counts, means=self.means, variances=self.variances)
 
+    def rounded(self) -> "Gmm":
+        means, variances = self.means.astype(np.float32), self.variances.astype(np.float32)
+        return Gmm(model=self.model, counts=self.counts, means=means, variances=variances)
+
     def smoothed_variances(self) -> Floats:
         """Shrink each class's variances towards the pooled ones, so that rare classes work."""
         counts = self.counts[:, None]

@@ -17,7 +17,7 @@ class Statistics(Record):
     frames: Gmm  # of every frame
     distinct: Array  # (C,) how many of each predicted class were distinct
     blank: int
-    frozen: int  # near-duplicates of the frame before
+    frozen: int  # the same as the frame before, to the bit
     recent: Gmm  # of the distinct frames, fading
     peak: Annotated[float, Field(allow_inf_nan=False)]  # the highest drift that `recent` has shown
 
@@ -51,6 +51,15 @@ class Statistics(Record):
             recent=faded.merge(self.recent),
             peak=max(earlier.peak, self.peak),
         )
+
+    def after_pack(self, earlier: "Statistics | None") -> "Statistics":
+        """Join a pack's to those of its device's earlier packs, whose `recent` it carries on."""
+        return self.after(earlier).model_copy(update={"recent": self.recent})
+
+    def rounded(self) -> "Statistics":
+        """Return them in single precision, as they are stored."""
+        rounded = {"frames": self.frames.rounded(), "recent": self.recent.rounded()}
+        return self.model_copy(update=rounded)
 
     def restarted(self) -> "Statistics":
         """Return what carries over to the next pack: only the recent frames."""

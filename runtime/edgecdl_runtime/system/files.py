@@ -73,11 +73,11 @@ def remove_partial_files(folder: Path) -> None:
 
 
 @contextmanager
-def sole_writer(folder: Path, name: str = ".lock") -> Iterator[None]:
-    """Hold the folder's lock, which the kernel releases if the process dies."""
+def sole_writer(folder: Path, name: str = ".lock", seconds: float = 0) -> Iterator[None]:
+    """Hold the folder's lock, waiting up to `seconds`. It is released if the process dies."""
     lock = FileLock(folder / name)
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=seconds)
     except Timeout:
         raise BusyError(
             f"another edgecdl process is writing to {folder}; wait for it to finish and try again"
