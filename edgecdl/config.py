@@ -1,7 +1,6 @@
 """`edgecdl.toml`: every setting, its default and its limits."""
 
 import difflib
-import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +10,8 @@ from tomlkit.exceptions import TOMLKitError
 
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.formats.card import Precision, Target
+from edgecdl_runtime.system import web
+from edgecdl_runtime.system.urls import url_fault
 
 DEFAULT_TEACHER, NO_TEACHER, TEACHER_SUFFIX = "timm/ViT-B-16-SigLIP", "none", ".safetensors"
 _SECRET = ("monitoring.webhook", "monitoring.command")  # no error shows their values
@@ -132,9 +133,9 @@ class Monitoring(Section):
 
     @field_validator("webhook")
     @classmethod
-    def _is_plain_http(cls, url: str) -> str:
-        if url and not re.fullmatch(r"https?://[^/?#@\s]+([/?]\S*)?", url):
-            raise ValueError("give an http or https URL, with no user name and no spaces")
+    def _is_a_webhook(cls, url: str) -> str:
+        if url and (fault := url_fault(url, web.SCHEMES)):
+            raise ValueError(fault)
         return url
 
 
@@ -208,7 +209,8 @@ def _validate(values: dict[str, Any], origin: str) -> Config:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] != "extra_forbidden":
         value = "wrong" if key.startswith(_SECRET) else repr(problem["input"])
-        cause = problem["msg"].removeprefix("Value error, ").lower()
+        cause = problem["msg"].removeprefix("Value error, ")
+        cause = cause[0].lower() + cause[1:]
         raise InputError(f"{origin}{key} is {value}; {cause}")
     known = list(Config.model_fields)
     for name, section in Config():

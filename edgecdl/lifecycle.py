@@ -58,7 +58,7 @@ class Publication(Record):
 class Wait:
     """Why cycles run no round."""
 
-    cause: Literal["restored", "unpublished", "rolled back", "reverted", "trial"]
+    cause: Literal["restored", "unpublished", "by hand", "rolled back", "reverted", "trial"]
     text: str
 
 
@@ -83,6 +83,7 @@ class Lifecycle:
     rejected: Mapping[str, int] = field(default_factory=dict)  # the release, by device
     lost: int = 0  # the highest release that exists, but that this project has no record of
     lost_version: int | None = None  # that it has the model of, if the project has that
+    by_hand: int | None = None  # the version of an exported release that every device runs
     triers: Mapping[str, bool] = field(default_factory=dict)  # has each run the trial's release?
 
     @property
@@ -191,6 +192,12 @@ class Lifecycle:
             )
         if newest is None or base is None:
             return Wait("unpublished", "No round is run until `edgecdl publish` has been.")
+        if self.by_hand and self.by_hand != base:
+            return Wait(
+                "by hand",
+                f"Every device runs version {self.by_hand}, which is not published, so no round is "
+                f"run. Run `edgecdl publish` with that version current, or with {base}.",
+            )
         parent = self.versions[newest.version].parent
         back = f" To withdraw it, run `edgecdl revert {parent}` and publish." * bool(parent)
         keep = f"With version {newest.version} current, `edgecdl publish`"

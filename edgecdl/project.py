@@ -18,6 +18,7 @@ from edgecdl.store import forgetting, revocations
 from edgecdl.store.classes import ClassInfo, list_classes, merging, removal, renaming
 from edgecdl.store.inputs import read_labelled, read_unlabelled
 from edgecdl.store.layout import Store
+from edgecdl_runtime.device.settings import camera_name
 from edgecdl_runtime.errors import ExchangeError
 from edgecdl_runtime.formats.card import Precision, Target
 from edgecdl_runtime.system.files import PathLike
@@ -162,6 +163,14 @@ class Project(Store):
         location = self.exchange_location()
         with self.managing():
             self.devices.enroll(name, domain_name(domain or _FIELD), location, Path(output))
+
+    def assign(self, name: str, domain: str, *, camera: str | None = None) -> None:
+        """Put a device, or one camera of it, in a domain. Its waiting samples go with it."""
+        with self.managing():
+            self.devices.check(name)
+            self.devices.assign(
+                name, None if camera is None else camera_name(camera), domain_name(domain)
+            )
 
     def revoke(self, name: str) -> int:
         """Shut a device out, and withdraw its waiting samples. Return how many those were."""

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import shutil
-import socket
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 from subprocess import PIPE
 
@@ -101,12 +103,12 @@ def enrol(project, name, domain=None, *, sync=True):
     return device
 
 
-def write_video(path, pictures, codec="png", pixels="rgb24", rotation=0):
+def write_video(path, pictures, codec="png", pixels="rgb24", rotation=0, **flips):
     with av.open(str(path), "w") as video:
-        stream = video.add_stream(codec, 25)
-        stream.height, stream.width, stream.pix_fmt = *pictures[0].shape[:2], pixels
-        if rotation:
-            stream.set_display_rotation(rotation)
+        height, width = pictures[0].shape[:2]
+        stream = video.add_stream(codec, 25, height=height, width=width, pix_fmt=pixels)
+        if rotation or flips:
+            stream.set_display_rotation(rotation, **flips)
         for frame in pictures:
             video.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         video.mux(stream.encode())
@@ -128,18 +130,20 @@ def wait_until(condition, seconds=60):
 
 def program(name):
     """Return a server or tool that `make test` installs, or else one on the PATH."""
-    found = shutil.which(name, path=Path(sys.prefix, "servers/bin")) or shutil.which(name)
+    found = shutil.which(name, path=f"{sys.prefix}/servers/bin:/usr/sbin") or shutil.which(name)
     return found or pytest.skip(f"{name} is not installed; see docs/architecture.md")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+@contextmanager
+def serving(handler):
+    """Run an HTTP server on loopback, and yield its port."""
+    handler.log_message = lambda *_: None
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
 
 
 def write_weights(path, backbone):

@@ -32,7 +32,8 @@ def sample(scene, label="a", role="random", score=0.0, size=100):
 
 def add(buffer, samples, model="m"):
     count = len(samples)
-    return buffer.add(samples, statistics_of(np.ones((count, 2)), [0] * count, model), count, "cpu")
+    statistics = {"main": statistics_of(np.ones((count, 2)), [0] * count, model)}
+    return buffer.add(samples, statistics, Counter(main=count), "cpu")
 
 
 def scenes(pack):
@@ -132,7 +133,7 @@ def test_a_new_model_restarts_the_statistics_and_keeps_the_samples(tmp_path):
     buffer = Buffer(tmp_path, Settings())
     add(buffer, [sample(1), sample(2)], model="old")
     contents = add(buffer, [sample(3)], model="new").contents
-    assert (contents.statistics.model, contents.statistics.count) == ("new", 1)
+    assert (contents.statistics["main"].model, contents.statistics["main"].count) == ("new", 1)
     assert len(contents.samples) == 3
 
 
@@ -176,7 +177,7 @@ def test_large_statistics_never_starve_the_samples(tmp_path, monkeypatch):
     large, packs = statistics_of(random.random((2, 128)), [0, 1], classes=300), []
     for hour in range(72):
         clock[0] += 3600
-        buffer.add([sample(hour)], large, 2, "cpu")
+        buffer.add([sample(hour)], {"main": large}, Counter(main=2), "cpu")
         packs.append(buffer.seal("camera", CONDITION, by_hand=False))
         buffer.acknowledge({pack_name(packs[-1].manifest)})
     assert ([len(pack.samples) for pack in packs], buffer.contents().totals.frames) == (

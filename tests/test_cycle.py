@@ -92,7 +92,7 @@ def test_the_class_mix_is_the_fields_and_not_the_buffers(host):
     collect(host)
     state = load(host, 1)
     mix = Field.of(
-        waiting_stream(host, {"gate": 90}, state.model), host.releases.gmms(1, state.gmm)
+        waiting_stream(host, {("gate", "main"): 90}, state.model), host.releases.gmms(1, state.gmm)
     ).mix
     expected = [labels.count(name) / 960 for name in CLASSES]
     np.testing.assert_allclose(mix / mix.sum(), expected, atol=0.01)
@@ -122,7 +122,7 @@ def test_recent_frames_count_once_however_many_packs_carry_them(host, tmp_path):
         own = device.pack(path := tmp_path / f"{seed}.pack").manifest.statistics.recent
         packs += [path, path]
     assert 12 < host.inbox.statistics("gate").recent.counts.sum() <= 15
-    by_hand = read_unlabelled(host, packs[::-1]).statistics["gate"]
+    by_hand = read_unlabelled(host, packs[::-1]).statistics["gate", "main"]
     assert (by_hand.count, by_hand.recent.counts.tolist()) == (9, own.counts.tolist())
 
 
@@ -188,7 +188,8 @@ def test_broken_cameras_are_flagged_and_change_nothing(host, published, tmp_path
 
 @given(st.dictionaries(st.text(max_size=2), st.integers(0, 5000), min_size=1), st.integers(1, 3000))
 def test_no_device_floods_a_round(waiting, most):
-    taken = shares(waiting, Cycle(max_images=most))
+    feeds = {(name, "main"): count for name, count in waiting.items()}
+    taken = {name: count for (name, _), count in shares(feeds, Cycle(max_images=most)).items()}
     typical = np.median([count for count in waiting.values() if count] or [0])
     assert sum(taken.values()) <= most
     assert all(count <= min(waiting[name], max(2 * typical, 64)) for name, count in taken.items())
@@ -254,7 +255,8 @@ def test_drift_that_was_refused_and_has_passed_starts_no_more_rounds(host, monke
 
 
 def test_two_devices_share_a_round_however_much_one_sends():
-    assert shares({"flood": 2000, "quiet": 100}, Cycle()) == {"flood": 200, "quiet": 100}
+    waiting = {("flood", "a"): 2000, ("flood", "b"): 2000, ("flood", "c"): 20, ("quiet", "a"): 100}
+    assert shares(waiting, Cycle()) == dict(zip(waiting, [90, 90, 20, 100], strict=True))
 
 
 class Killed(BaseException):

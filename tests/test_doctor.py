@@ -1,5 +1,6 @@
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -56,6 +57,17 @@ def test_the_units_pass_systemds_check_whatever_the_folder_is_called(learnt, tmp
     command = [program("systemd-analyze"), "verify", *units]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (len(units), result.returncode, "edgecdl" in result.stderr) == (3, 0, False)
-    text = (tmp_path / "units/edgecdl-run.service").read_text()
+    text = next((tmp_path / "units").glob("edgecdl-run*")).read_text()
     assert r'/a \"b\" 100%% $$HOME;\nUser=x" "--backend"' in text
     assert "secret" not in text
+
+
+def test_two_states_on_one_machine_have_units_of_other_names(learnt, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    names = []
+    for folder in (".local/state/edgecdl", "a/state", "b/state"):
+        state = Device.init(tmp_path / folder, learnt / "camera.json").state
+        names += [
+            Path(unit).name for unit in run_json("device", "units", "--state", state)["units"]
+        ]
+    assert (len(set(names)), names[1]) == (6, "edgecdl-sync.timer")

@@ -20,14 +20,13 @@ from tests.support import (
     enrol,
     feed,
     frames,
-    free_port,
-    is_listening,
     new_project,
     program,
     run,
     run_json,
     wait_until,
 )
+from tools.device.servers import free_port, is_listening
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ import pytest
 
 import edgecdl_runtime as runtime
 from edgecdl_runtime import Device
+from edgecdl_runtime.events import log
 from tests.support import feed, frames, run, run_json
 
 
@@ -106,7 +107,8 @@ def test_polling_starves_nothing_and_an_allowance_that_is_used_up_is_reported(de
     assert (status.frames, "writes are used up" in status.problems[0]) == (80, True)
 
 
-def test_the_runtime_never_reads_the_wall_clock():
-    source = "".join(path.read_text() for path in Path(runtime.__file__).parent.rglob("*.py"))
+def test_the_runtime_reads_the_wall_clock_only_to_date_an_event():
+    paths = set(Path(runtime.__file__).parent.rglob("*.py")) - {Path(log.__file__)}
+    source = "".join(path.read_text() for path in paths)
     assert "time.monotonic(" in source
     assert not re.search(r"time\.time|datetime|localtime|gmtime|st_[acm]time|\.modified\(", source)

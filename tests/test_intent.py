@@ -9,7 +9,6 @@ import torch
 from edgecdl import Project, methods
 from edgecdl.fleet import collect, publish, rekey, roster, run_cycle
 from edgecdl.fleet.alerts import alerts
-from edgecdl.fleet.facts import lifecycle_of
 from edgecdl_runtime import Device
 from edgecdl_runtime.errors import FormatError, InputError
 from edgecdl_runtime.exchange import INDEX
@@ -103,17 +102,19 @@ def test_a_rollback_outlasts_a_reflash_and_a_second_one_outlasts_an_overrule(hos
     assert publish(host, again=True).release == second.sync().installed == 3
 
 
-def test_a_bundle_that_is_installed_by_hand_is_built_on_only_once_all_devices_have_it(
-    host, tmp_path
+@pytest.mark.parametrize("was_published", [False, True])
+def test_a_bundle_that_devices_get_by_hand_counts_only_where_nothing_is_published(
+    host, tmp_path, was_published
 ):
     device = enrol(host, "gate")
+    if not was_published:
+        host.releases.set_publications([])
     host.rename_class("rows", "lines")
     device.install(host.export(tmp_path / "by hand.edgecdl").path)
-    device.sync(), cycle(host)
-    assert lifecycle_of(host).state(2) == "draft"
-    host.revoke("camera")
     send(device, frames(3, 80, light=DUSK))
-    assert (cycle(host).published[0].release, host.log()[-1].parent) == (3, 2)
+    cycle(host)
+    expected = ([None, 1], ["waiting"]) if was_published else ([None, 1, 2], [])
+    assert ([version.parent for version in host.log()], kinds(host)) == expected
 
 
 def test_a_cycle_trains_on_no_label_that_only_a_draft_has(host, tmp_path, monkeypatch):

@@ -200,8 +200,8 @@ def test_what_devices_read_and_send_is_still_at_schema_1_and_a_newer_project_is_
     for kind in (BundleManifest, Card, Enrolment, Index, Receipt, PackManifest):
         assert kind.model_fields["schema_number"].default == 1
     origin = project.store / "origin.json"
-    origin.write_text(origin.read_text().replace('"schema": 4', '"schema": 5'))
-    with pytest.raises(FormatError, match="5 is newer than 4; upgrade"):
+    origin.write_text(origin.read_text().replace('"schema": 5', '"schema": 6'))
+    with pytest.raises(FormatError, match="6 is newer than 5; upgrade"):
         Project(project.folder)
 
 

@@ -2,17 +2,18 @@
 
 import json
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from edgecdl import Project
 from edgecdl.fleet import run_cycle
+from edgecdl.fleet.alerts import Alert
 from edgecdl_runtime.errors import InputError
-from tests.support import DUSK, configure, enrol, frames, run, run_json, send
+from tests.support import DUSK, configure, enrol, frames, run, run_json, send, serving
 
 
 @pytest.fixture
@@ -25,15 +26,9 @@ def hook():
             self.send_header("Location", "/elsewhere")
             self.end_headers()
 
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.received, server.status = [], 200
-        server.url = f"http://127.0.0.1:{server.server_port}/hooks/hunter2"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+    with serving(Handler) as port:
+        url = f"http://127.0.0.1:{port}/hooks/hunter2"
+        yield (server := SimpleNamespace(received=[], status=200, url=url))
 
 
 @pytest.fixture
@@ -112,10 +107,10 @@ def test_a_command_reads_the_alerts_and_its_failure_is_named(host):
     )
 
 
-@pytest.mark.parametrize("url", ["file:///hunter2", "hunter2", "https://me:hunter2@localhost/"])
+@pytest.mark.parametrize("url", ["file:///hunter2", "hunter2", "https://me:a#hunter2@localhost/"])
 def test_a_webhook_that_is_not_plain_http_is_refused_without_being_shown(host, url):
     (host.folder / "edgecdl.toml").write_text(f'monitoring.webhook = "{url}"')
-    with pytest.raises(InputError, match="http or https") as caught:
+    with pytest.raises(InputError, match=r"must begin with|%23") as caught:
         Project(host.folder)
     assert "hunter2" not in str(caught.value)
 
@@ -133,3 +128,9 @@ def test_each_cycle_writes_metrics_in_which_names_stay_text(host):
     assert found["cycle_success", "project"] == found["live_release", "project"] == 1
     assert found["alerts", "device silent", "project"] == 2
     assert run("metrics", "--project", host.folder).stdout == text
+
+
+def test_another_camera_is_another_alert_and_another_count_is_not():
+    texts = [f"camera cam{n}: rtsp://10.0.0.{n}: {m} frames" for n, m in ((1, 5), (1, 6), (2, 5))]
+    first, again, other = (Alert("device problem", "gate", text).identity for text in texts)
+    assert first == again != other

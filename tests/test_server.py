@@ -3,12 +3,17 @@ import http.client
 import io
 import json
 import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import tritonclient.http as triton
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from edgecdl_runtime.errors import BackendError
 from edgecdl_runtime.server import make_app
 from edgecdl_runtime.server.app import MAX_BODY
 from tests.support import frames, run, start
@@ -48,6 +53,15 @@ def test_a_real_client_and_a_real_server_agree_with_the_library(device, day):
                 assert result.get_response()["id"] == "7"
                 assert list(result.as_numpy("label")) == [found.label for found in expected]
                 np.testing.assert_allclose(result.as_numpy("embedding")[2], expected[2].embedding)
+                assert list(result.as_numpy("classes")) == list(expected[0].probabilities)
+                assert result.as_numpy("probabilities")[1].max() == pytest.approx(
+                    expected[1].confidence
+                )
+            idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(700)]
+            assert triton.InferenceServerClient(f"127.0.0.1:{port}").is_server_live()
+            for connection in idle:
+                connection.close()
+            client = triton.InferenceServerClient(f"127.0.0.1:{port}")
             encoded = np.array([path.read_bytes() for path in files], object)
             assert list(infer(encoded, "BYTES").as_numpy("label")) == ["rows", "checks"]
             connection = http.client.HTTPConnection("127.0.0.1", port)
@@ -60,7 +74,8 @@ def test_a_real_client_and_a_real_server_agree_with_the_library(device, day):
 
 def test_an_image_may_come_raw_in_a_form_or_as_base64(client, device, day):
     data = (day / "rows/0.png").read_bytes()
-    expected = device.classifier.predict(data).as_dict()
+    found = device.classifier.predict(data)
+    expected = found.as_dict() | {"probabilities": found.probabilities}
     as_curl = "application/x-www-form-urlencoded"
     assert client.post("/predict", data=data, content_type=as_curl).json == expected
     assert client.post("/predict", data={"file": (io.BytesIO(data), "a.png")}).json == expected
@@ -77,6 +92,48 @@ def test_an_image_may_come_raw_in_a_form_or_as_base64(client, device, day):
     assert values["edgecdl_predictions_total", "rows"] == 3
     assert values[("edgecdl_inference_duration_seconds_count",)] == 3
     assert values[("edgecdl_buffer_samples",)] == 1
+
+
+def blank(size, kind):
+    Image.new("L", size, 99).save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+def test_large_pictures_are_decoded_in_one_thread_and_small_ones_in_any(device, monkeypatch):
+    app, real, threads = make_app(device, None), device.predict, []
+    monkeypatch.setattr(
+        device, "predict", lambda *a, **k: threads.append(threading.get_ident()) or real(*a, **k)
+    )
+
+    def post(data):
+        return app.test_client().post("/predict?camera=door", data=data).status_code
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(post, [blank((2000, 1500), "PNG")] * 4)) == [200] * 4
+    assert (len(set(threads)), post(blank((99, 99), "PNG")), threads[-1]) == (
+        1,
+        200,
+        threading.get_ident(),
+    )
+    assert (post(blank((70_000, 1), "PNG")), device.status().cameras["door"].frames) == (400, 5)
+
+
+def test_it_is_not_ready_while_its_backend_keeps_failing(client, device, monkeypatch):
+    def fail(_):
+        raise BackendError("the GPU is lost")
+
+    def codes():
+        posted = [client.post("/predict", data=blank((9, 9), "PNG")).status_code for _ in range(5)]
+        paths = ("health/live", "health/ready", "models/edgecdl/ready")
+        return [posted[-1], *(client.get(f"/v2/{path}").status_code for path in paths)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(device.classifier.backend, "run", fail)
+        assert (codes(), "the GPU is lost" in device.status().problems[0]) == (
+            [503, 200, 503, 503],
+            True,
+        )
+    assert codes() == [200] * 4
 
 
 def tensor(**changes):

@@ -73,7 +73,11 @@ def test_the_device_keeps_its_rollback_sends_each_sample_once_and_takes_a_new_re
         publish(project)
         assert device.sync(project.folder / "exchange").installed == 3
         collect(project)
-        assert (project.inbox.count("camera"), project.inbox.statistics("camera").count) == (9, 9)
+        assert (
+            len(project.inbox.samples("camera", 99))
+            == project.inbox.statistics("camera").count
+            == 9
+        )
         device.sync(project.folder / "exchange")
         assert (device.status().version, device.status().buffer_samples) == (parent, 0)
         assert device.rollback().release == 1

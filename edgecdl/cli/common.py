@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import click
 
 from edgecdl_runtime.backends.loading import BackendName
+from edgecdl_runtime.device.services import default_state
 
 if TYPE_CHECKING:
     from edgecdl.project import Project
@@ -24,7 +25,7 @@ project_option = click.option(
 state_option = click.option(
     "--state",
     type=PATH,
-    default=lambda: Path.home() / ".local/state/edgecdl",
+    default=default_state,
     envvar="EDGECDL_STATE",
     help="The device's folder. Default: $EDGECDL_STATE, or ~/.local/state/edgecdl.",
 )

@@ -1,18 +1,21 @@
 """Commands that set a device up, update it and inspect it."""
 
 import logging
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
+from edgecdl.cli.cameras import camera, events
 from edgecdl.cli.common import (
     PATH,
     backend_option,
     install_commands,
     json_option,
     output_option,
+    records,
     show,
     state_option,
     table,
@@ -25,13 +28,13 @@ from edgecdl_runtime.device.doctor import examine
 from edgecdl_runtime.device.services import device_units
 from edgecdl_runtime.device.updates import Loaded
 from edgecdl_runtime.errors import EdgecdlError
-from edgecdl_runtime.frames.video import is_live
+from edgecdl_runtime.frames.sources import is_live
 from edgecdl_runtime.system.units import write_units
 
 _log = logging.getLogger(__name__)
 
 
-@click.group(commands=[run, serve])
+@click.group(commands=[run, serve, camera, events])
 def device() -> None:
     """Run a model in the field, and gather samples for the next round."""
 
@@ -75,21 +78,32 @@ def rollback(backend: BackendName, state: Path, as_json: bool) -> None:
 
 
 @device.command()
-@click.option("--source", help="What `device run` reads when it is given none.")
+@click.option("--source", help="The camera, on a device that has one. See also `device camera`.")
 @click.option("--exchange", help="A folder or URL, in place of the enrolment's.")
-@click.option("--region", help="LEFT,TOP,RIGHT,BOTTOM as shares of the frame. Default: 0,0,1,1.")
+@click.option("--region", multiple=True, help="Its LEFT,TOP,RIGHT,BOTTOM, as shares of the frame.")
 @click.option("--max-samples", type=int, help="In the buffer. Default: 2000.")
 @click.option("--max-mib", type=float, help="Their size. Default: 128.")
 @click.option("--daily-mib", type=float, help="The most that it writes in a day. Default: 512.")
+@click.option("--mqtt", help="Where events go: mqtt://USER:PASSWORD@HOST:PORT/PREFIX, or mqtts://.")
+@click.option("--webhook", help="An http(s) URL that each event is posted to.")
+@click.option("--hold-seconds", type=float, help="Before a label is an event. Default: 0.5.")
+@click.option("--hold-frames", type=int, help="Likewise. Default: 3.")
+@click.option("--min-confidence", type=float, help="Of a frame that counts for that. Default: 0.")
+@click.option("--instant", multiple=True, help="A class that is an event at once. May be repeated.")
 @state_option
 @json_option
-def configure(state: Path, as_json: bool, **options: Any) -> None:
+def configure(
+    state: Path, as_json: bool, region: tuple[str, ...], instant: tuple[str, ...], **options: Any
+) -> None:
     """Change this device's settings, and show them. A running process needs a restart.
 
     Example: edgecdl device configure --region 0.25,0,0.75,1 --source rtsp://camera/stream
     """
-    result = configuring.configure(state, **options)
-    show(as_json, result, _listed(result))
+    if len(region) > 1:
+        raise click.UsageError("--region takes one; for several, use `edgecdl device camera add`")
+    given = {"region": region[0] if region else None, "instant": instant or None}
+    result = configuring.configure(state, **options, **given)
+    show(as_json, result, _listed(result | {"instant": ", ".join(result["instant"]) or None}))
 
 
 @device.command()
@@ -102,9 +116,15 @@ def status(backend: BackendName, state: Path, as_json: bool) -> None:
     Example: edgecdl device status --json
     """
     found = Device(state, backend).status()
-    changes = "; ".join(f"{camera}: {change}" for camera, change in found.changes.items())
+    changes = "; ".join(f"{name}: {change}" for name, change in found.changes.items())
     texts = {"problems": "; ".join(found.problems) or None, "changes": changes or None}
-    show(as_json, asdict(found), _listed(asdict(found) | texts))
+    values = {key: value for key, value in asdict(found).items() if key != "cameras"}
+    rows = [
+        {"camera": name, **asdict(own), "problems": "; ".join(own.problems)}
+        for name, own in found.cameras.items()
+    ]
+    cameras = f"\n\n{records(rows)}" if len(rows) > 1 else ""
+    show(as_json, asdict(found), _listed(values | texts) + cameras)
 
 
 @device.command()
@@ -164,15 +184,15 @@ def doctor(backend: BackendName, state: Path, as_json: bool) -> None:
 @state_option
 @json_option
 def units(out: Path | None, minutes: int, backend: BackendName, state: Path, as_json: bool) -> None:
-    """Write systemd units that sync and, if a camera is configured as the source, run.
+    """Write systemd units that sync and, if the device has a live camera, run.
 
     Example: edgecdl device units --minutes 60
     """
     opened = Device(state)
-    if not (live := is_live(opened.settings.source or "")):
-        _log.info("no camera is set with `device configure --source`, so the units only sync")
+    if not (live := any(is_live(own.source) for own in opened.settings.all_cameras().values())):
+        _log.info("no live camera is added with `device camera add`, so the units only sync")
     made = device_units(opened.state, backend, minutes, run=live)
-    started = [name for name in made if name != "edgecdl-sync.service"]
+    started = [name for name in made if not re.fullmatch(r"edgecdl-sync.*\.service", name)]
     paths = write_units(out or opened.state / "units", made)
     show(as_json, {"units": paths}, install_commands(paths, started))
 

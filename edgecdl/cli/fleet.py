@@ -20,6 +20,7 @@ from edgecdl.cli.common import (
     show,
     trains,
 )
+from edgecdl_runtime.formats.pack import MAIN_CAMERA
 from edgecdl_runtime.system.units import write_units
 
 if TYPE_CHECKING:
@@ -44,6 +45,24 @@ def enroll(name: str, output: Path, domain: str | None, project: Path, as_json: 
         {"device": name, "path": output},
         f"Enrolled {name}. {output} holds its secret key: give it to `edgecdl device init`.",
     )
+
+
+@click.command()
+@click.argument("name")
+@click.option("--camera", help="Only this camera of it.")
+@click.option("--domain", required=True, help="Cameras of one domain are pooled.")
+@project_option
+@json_option
+def assign(name: str, camera: str | None, domain: str, project: Path, as_json: bool) -> None:
+    """Put the device NAME, or one of its cameras, in a domain.
+
+    Example: edgecdl assign gate-1 --camera north --domain roof
+    """
+    (opened := open_project(project)).assign(name, domain, camera=camera)
+    known = camera is None or camera in opened.inbox.cameras().get(name, ())
+    what = f"The camera {camera} of {name}" if camera else name
+    text = f"{what} is in {domain}." + " It has not been heard from yet." * (not known)
+    show(as_json, {"device": name, "camera": camera, "domain": domain}, text)
 
 
 @click.command()
@@ -77,7 +96,10 @@ def fleet(project: Path, as_json: bool) -> None:
 
     refresh(opened := open_project(project))
     found = roster(opened)
-    text = records(list(map(_cells, found))) or "No devices yet; `edgecdl enroll` admits one."
+    text = (
+        records([cells for row in found for cells in _rows(row)])
+        or "No devices yet; `edgecdl enroll` admits one."
+    )
     show(as_json, list(map(asdict, found)), text)
 
 
@@ -158,6 +180,18 @@ def schedule(every: Any, at: datetime, out: Path | None, project: Path, as_json:
     show(as_json, {"units": paths, "cron": cron}, text)
 
 
+def _rows(row: "Row") -> Iterator[dict[str, object]]:
+    """A device that names its cameras has a further row for each."""
+    yield (cells := _cells(row))
+    for name, camera in row.cameras.items() if set(row.cameras) != {MAIN_CAMERA} else ():
+        yield dict.fromkeys(cells, "") | {
+            "device": f"  {name}",
+            "domain": camera.domain,
+            "drift": f"{camera.drift:.2f}" + " DRIFTED" * camera.drifted,
+            "samples": camera.waiting_samples,
+        }
+
+
 def _cells(row: "Row") -> dict[str, object]:
     return {
         "device": row.device,
@@ -185,4 +219,4 @@ def _account(result: "Cycled") -> Iterator[str]:
     yield from result.advice
 
 
-COMMANDS = [enroll, revoke, fleet, publish, rekey, cycle, schedule]
+COMMANDS = [enroll, assign, revoke, fleet, publish, rekey, cycle, schedule]

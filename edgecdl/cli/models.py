@@ -20,16 +20,16 @@ from edgecdl.cli.common import (
     show,
     table,
 )
-from edgecdl.cli.predictions import Result, print_predictions
+from edgecdl.cli.predictions import Result, print_predictions, top_option
 from edgecdl.model.evaluation import evaluate_export
 from edgecdl.model.intervals import Estimate
 from edgecdl_runtime import Classifier, ImageError
 from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.bench import bench as measure
 from edgecdl_runtime.bench import sample_frame
+from edgecdl_runtime.frames.files import Frame, frames_of, has_frames
 from edgecdl_runtime.frames.folders import VIDEO_SUFFIXES, find_images, is_video
 from edgecdl_runtime.frames.images import Picture
-from edgecdl_runtime.frames.sources import Frame, frames_of
 from edgecdl_runtime.system.files import read_file
 
 _log = logging.getLogger(__name__)
@@ -39,10 +39,16 @@ _log = logging.getLogger(__name__)
 @click.argument("model", type=PATH)
 @click.argument("inputs", type=PATH, nargs=-1, required=True)
 @click.option("--csv", "as_csv", is_flag=True, help="Print a table for a spreadsheet.")
+@top_option
 @backend_option
 @json_option
 def predict(
-    model: Path, inputs: tuple[Path, ...], as_csv: bool, backend: BackendName, as_json: bool
+    model: Path,
+    inputs: tuple[Path, ...],
+    as_csv: bool,
+    top: int | None,
+    backend: BackendName,
+    as_json: bool,
 ) -> None:
     """Classify images, folders of them or videos, with a bundle, an .onnx file or an .engine.
 
@@ -51,10 +57,10 @@ def predict(
     if as_csv and as_json:
         raise click.UsageError("choose one of --csv and --json")
     files = [file for path in inputs for file in _files(path)]
-    single = len(files) == 1 and not is_video(files[0])
+    single = len(files) == 1 and not has_frames(files[0])
     classifier = (Classifier if single else Classifier.for_many)(model, backend)
     results = _classified(classifier, chain.from_iterable(map(frames_of, files)))
-    print_predictions(results, "csv" if as_csv else "json" if as_json else "text")
+    print_predictions(results, "csv" if as_csv else "json" if as_json else "text", top)
 
 
 def _classified(classifier: Classifier, frames: Iterable[Frame]) -> Iterator[Result]:
@@ -65,7 +71,9 @@ def _classified(classifier: Classifier, frames: Iterable[Frame]) -> Iterator[Res
         names.append((frame.path, frame.number))
         return frame.picture
 
-    return ((*names.popleft(), found) for found in classifier.predict_all(map(picture_of, frames)))
+    return (
+        Result(*names.popleft(), found) for found in classifier.predict_all(map(picture_of, frames))
+    )
 
 
 def _files(path: Path) -> list[Path]:

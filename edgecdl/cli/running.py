@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import click
@@ -18,12 +18,13 @@ from edgecdl.cli.common import (
     show,
     state_option,
 )
-from edgecdl.cli.predictions import print_predictions
+from edgecdl.cli.predictions import Result, print_predictions, top_option
 from edgecdl_runtime import Device
 from edgecdl_runtime.backends.loading import BackendName
-from edgecdl_runtime.classifier import attempt
+from edgecdl_runtime.device.settings import Camera
+from edgecdl_runtime.device.watching import Seen, watch
 from edgecdl_runtime.errors import MissingExtraError
-from edgecdl_runtime.frames.sources import read_frames
+from edgecdl_runtime.formats.pack import MAIN_CAMERA
 from edgecdl_runtime.system.files import read_file
 
 _log = logging.getLogger(__name__)
@@ -31,24 +32,34 @@ _log = logging.getLogger(__name__)
 
 @click.command()
 @click.argument("source", required=False)
+@top_option
 @backend_option
 @state_option
 @json_option
-def run(source: str | None, backend: BackendName, state: Path, as_json: bool) -> None:
-    """Classify a folder, a video, a V4L2 camera or an RTSP stream, filling the buffer.
+def run(
+    source: str | None, top: int | None, backend: BackendName, state: Path, as_json: bool
+) -> None:
+    """Classify the device's cameras, or SOURCE, filling the buffer and making events.
+
+    SOURCE is a folder, a video, a V4L2 camera, a URL or a gst: pipeline.
 
     Example: edgecdl device run /media/card/DCIM --json
     """
     stopping = threading.Event()
     with _on_signals(stopping.set), Device(state, backend) as opened:
-        if not (source := source or opened.settings.source):
-            raise click.UsageError("name a SOURCE, or set one with `device configure --source`")
-        found = read_frames(source, stopping)
+        cameras = {MAIN_CAMERA: Camera(source=source)} if source else opened.settings.all_cameras()
+        if not cameras:
+            raise click.UsageError("name a SOURCE, or add a camera with `device camera add`")
         _log.info("running version %d", opened.classifier.card.version)
-        results = (
-            (frame.path, frame.number, attempt(opened.predict, frame.picture)) for frame in found
-        )
-        print_predictions(results, "json" if as_json else "text")
+        named = not source and bool(opened.settings.cameras)
+        with closing(watch(opened, cameras, stopping)) as found:
+            results = (_result(seen, named=named) for seen in found)
+            print_predictions(results, "json" if as_json else "text", top)
+
+
+def _result(seen: Seen, *, named: bool) -> Result:
+    camera = seen.camera if named else None
+    return Result(seen.frame.path, seen.frame.number, seen.outcome, camera, seen.region)
 
 
 @click.command()

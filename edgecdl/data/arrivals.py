@@ -7,6 +7,8 @@ from edgecdl_runtime.statistics.summary import Statistics
 
 NO_GROUP = -1
 
+Feed = tuple[str, str]  # a device, and a camera of it
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -17,24 +19,28 @@ class Origin:
     group: int = NO_GROUP
     label: str = ""  # a person's
 
+    @property
+    def feed(self) -> Feed:
+        return self.device, self.camera
+
 
 @dataclass(frozen=True)
 class Arrivals:
     pictures: Pictures
     origins: dict[int, Origin] = field(default_factory=dict)  # by key
     unreadable: int = 0
-    statistics: dict[str, Statistics] = field(default_factory=dict)  # by device
+    statistics: dict[Feed, Statistics] = field(default_factory=dict)
 
     @property
     def keys(self) -> list[int]:
         """In an order that owes nothing to file names or folders, so it can carry no label."""
         return sorted(self.origins)
 
-    def by_device(self) -> dict[str, list[int]]:
-        """Return each device's keys, in the order in which they came."""
-        found: dict[str, list[int]] = {}
+    def by_feed(self) -> dict[Feed, list[int]]:
+        """Return each camera's keys, in the order in which they came."""
+        found: dict[Feed, list[int]] = {}
         for key, origin in self.origins.items():
-            found.setdefault(origin.device, []).append(key)
+            found.setdefault(origin.feed, []).append(key)
         return found
 
 

@@ -8,13 +8,14 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 from tqdm import tqdm
 
 from edgecdl.data.pictures import Forms, Pictures
 from edgecdl_runtime.errors import ImageError, InputError
-from edgecdl_runtime.frames.images import prepare, read_image
+from edgecdl_runtime.frames.files import timed_frames
+from edgecdl_runtime.frames.images import Pixels, prepare, read_image
 from edgecdl_runtime.frames.thumbnails import Gallery, is_blank, thumbnail
-from edgecdl_runtime.frames.video import video_frames
 
 _log = logging.getLogger(__name__)
 _CHUNK = 256  # pictures in memory at a time
@@ -22,7 +23,7 @@ _THREADS = min(os.cpu_count() or 1, 16)
 _VIDEO_FRAMES = 1000  # the most that one video gives
 
 _Tag = TypeVar("_Tag")
-Encoded = Path | bytes | Forms | ImageError  # or what decoding it has given already
+Encoded = Path | bytes | Pixels | Forms | ImageError  # or what decoding it has given already
 
 
 def decode(
@@ -38,7 +39,11 @@ def decode(
         if isinstance(picture, Forms | ImageError):
             return picture
         try:
-            return Forms.of(read_image(picture), into.size, keep=keep)
+            return Forms.of(
+                picture if isinstance(picture, np.ndarray) else read_image(picture),
+                into.size,
+                keep=keep,
+            )
         except ImageError as error:
             return error
 
@@ -64,7 +69,7 @@ def distinct_frames(video: Path, size: int) -> Iterator[Forms | ImageError]:
     """Yield a video's distinct frames, spread evenly over it if it has too many."""
     seen, kept, stride = Gallery(_VIDEO_FRAMES), [], 1
     try:
-        for number, frame in enumerate(video_frames(video)):
+        for number, (frame, _) in enumerate(timed_frames(video)):
             if number % stride or is_blank(pixels := prepare(frame, size)):
                 continue
             if seen.admit(thumbnail(pixels)):

@@ -29,8 +29,9 @@ class Alert:
 
     @property
     def identity(self) -> str:
-        """Another cause is another alert. Another count or time is not."""
-        return f"{self.kind}: {self.subject}: {re.sub(r'[0-9]+', '', self.text)}"
+        """Another cause or camera is another alert. Another count or time is not."""
+        words = re.sub(r"(camera \S+)|[0-9]+", r"\1", self.text)
+        return f"{self.kind}: {self.subject}: {words}"
 
 
 def alerts(project: Project) -> list[Alert]:
@@ -59,11 +60,12 @@ def advice(project: Project) -> list[str]:
 
 
 def _of_the_project(project: Project) -> Iterator[Alert]:
+    history = project.versions.history()  # first: a round may add a version meanwhile
     try:
         lifecycle = lifecycle_of(project, project.exchange())
     except ExchangeError:  # a cycle reports that
         lifecycle = lifecycle_of(project)
-    domains = sorted({member.domain for member in project.devices.admitted().values()})
+    domains = project.devices.domains()
     if not domains:
         return
     if wait := lifecycle.wait():
@@ -71,7 +73,6 @@ def _of_the_project(project: Project) -> Iterator[Alert]:
         kind: Kind = "rolled back" if wait.cause == "rolled back" else "waiting"
         release = lifecycle.newest.release if lifecycle.newest else 0
         yield Alert(kind, f"{wait.cause} at release {release}", wait.text, since)
-    history = project.versions.history()
     for domain in domains:
         if text := _why_labels(project, lifecycle, history, domain):
             yield Alert("needs labels", domain, text)

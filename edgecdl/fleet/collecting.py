@@ -14,12 +14,13 @@ from itertools import groupby
 from edgecdl.fleet.mirroring import own_index
 from edgecdl.fleet.pooling import flag, is_usable
 from edgecdl.project import Project
-from edgecdl.store.inbox import Judge
+from edgecdl.store.contacts import Judge
 from edgecdl.store.revocations import share_revocations
 from edgecdl_runtime.errors import EdgecdlError, ExchangeError, FormatError
 from edgecdl_runtime.exchange import PACKS, SET_ASIDE, Exchange, receipt_path
 from edgecdl_runtime.formats import pack
 from edgecdl_runtime.formats.notices import Receipt
+from edgecdl_runtime.formats.pack import MAIN_CAMERA
 from edgecdl_runtime.statistics.drift import ResidualCovariance, drift
 from edgecdl_runtime.statistics.gmm import Gmm
 from edgecdl_runtime.statistics.summary import Statistics
@@ -27,7 +28,7 @@ from edgecdl_runtime.system.files import sha256
 
 _log = logging.getLogger(__name__)
 _KEPT_ASIDE = 100
-_LEAST_ROOM = 16  # samples of a device, however many devices there are
+_LEAST_ROOM = 16  # samples of a camera, however many there are
 
 
 @dataclass
@@ -46,7 +47,9 @@ def collect(project: Project) -> Collected:
         own_index(project, exchange)  # with an old key, it would set every pack aside
         share_revocations(project, exchange)
         judge = _judge(project)
-        each = config.inbox_images // max(len(project.devices.admitted()), 1)
+        cameras = project.inbox.cameras()
+        count = sum(len(cameras.get(name, [MAIN_CAMERA])) for name in project.devices.admitted())
+        each = config.inbox_images // max(count, 1)
         room = min(max(each, _LEAST_ROOM), config.max_images)
         paths = [path for path in exchange.list(PACKS) if path.lower().endswith(pack.SUFFIX)]
         for _, folder in groupby(paths, lambda path: path.rpartition("/")[0]):
@@ -110,18 +113,27 @@ def _take(
         except ExchangeError as failure:
             _log.warning("%s stays where it is: %s", origin, failure)
         return None
-    # A fair draw, if they are too many. A device sends no junk, unless it is broken.
-    drawn = sorted(opened.samples, key=lambda sample: sha256(sample.image))[:room]
-    samples = [sample for sample in drawn if is_usable(sample, project.image_size)]
+    samples, flags = _sifted(opened, room, project.image_size)
     device = opened.manifest.device
-    fault = flag(opened.manifest.statistics, len(drawn), len(samples))
-    if (added := project.inbox.add(replace(opened, samples=samples), fault, room, judge)) is None:
+    if (added := project.inbox.add(replace(opened, samples=samples), flags, room, judge)) is None:
         found.duplicates += 1
         return device
     found.packs, found.samples = found.packs + 1, found.samples + added
-    if fault:
-        found.flagged[device] = fault
+    for camera, fault in flags.items():
+        found.flagged[device if camera == MAIN_CAMERA else f"{device}/{camera}"] = fault
     return device
+
+
+def _sifted(opened: pack.Pack, room: int, size: int) -> tuple[list[pack.Sample], dict[str, str]]:
+    """Return the usable samples, in a fair draw if they are too many, and the cameras' faults."""
+    samples, flags, statistics = [], {}, opened.statistics
+    shuffled = sorted(opened.samples, key=lambda sample: sha256(sample.image))
+    for camera in sorted({*statistics, *(sample.camera for sample in shuffled)}):
+        drawn = [sample for sample in shuffled if sample.camera == camera][:room]
+        samples += (usable := [sample for sample in drawn if is_usable(sample, size)])
+        if fault := flag(statistics.get(camera), len(drawn), len(usable)):
+            flags[camera] = fault
+    return samples, flags
 
 
 def _prune_set_aside(project: Project, exchange: Exchange) -> None:

@@ -58,7 +58,7 @@ def _run(project: Project, request: Request, result: Cycled) -> None:
     _settle(project)
     result.published += advance(project)
     fleets = None
-    for domain in sorted({member.domain for member in project.devices.admitted().values()}):
+    for domain in project.devices.domains():
         lifecycle = lifecycle_of(project, project.exchange())
         if lifecycle.wait() or lifecycle.trial or lifecycle.base is None:
             break

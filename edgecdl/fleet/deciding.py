@@ -3,12 +3,11 @@
 import logging
 import secrets
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 
 from edgecdl.data.arrivals import Arrivals
 from edgecdl.fleet.pooling import shares
-from edgecdl.fleet.streams import highest_drift, waiting_stream
+from edgecdl.fleet.streams import highest_drift, waiting_in, waiting_stream
 from edgecdl.lifecycle import Lifecycle
 from edgecdl.project import Project
 from edgecdl.rounds.history import RefusedError
@@ -19,7 +18,6 @@ from edgecdl.store.training import run_round
 from edgecdl_runtime.errors import EdgecdlError, first_line
 
 _log = logging.getLogger(__name__)
-_Waiting = Mapping[str, Mapping[str | None, int]]  # samples by device and batch
 
 
 def decide(
@@ -57,10 +55,9 @@ def _consider(
     project: Project, request: Request, lifecycle: Lifecycle, fleets: tuple[int, State]
 ) -> tuple[Decision, Arrivals | None]:
     """Also return the stream, if it is to have a round."""
-    config, domain, every = project.config.cycle, request.domain, project.inbox.waiting()
-    members = project.devices.admitted().items()
-    waiting: _Waiting = {name: every.get(name, {}) for name, own in members if own.domain == domain}
-    counts = {device: sum(batches.values()) for device, batches in waiting.items()}
+    config, domain = project.config.cycle, request.domain
+    waiting = waiting_in(project, domain)
+    counts = {feed: sum(batches.values()) for feed, batches in waiting.items()}
     stream = waiting_stream(project, shares(counts, config), fleets[1].model)
     count = len(stream.origins)
     if count < config.min_images:

@@ -24,6 +24,7 @@ def lifecycle_of(project: Project, exchange: Exchange | None = None) -> Lifecycl
     there = index_in(project, exchange) if exchange else None
     unknown = there and not project.releases.version_of(there.index.highest)
     lost = max(_lost(project, contacts), there.index.highest if there and unknown else 0)
+    exported = exported_release(project, contacts, max([lost, *(p.release for p in publications)]))
     return Lifecycle(
         versions={
             version.number: Made(
@@ -43,6 +44,7 @@ def lifecycle_of(project: Project, exchange: Exchange | None = None) -> Lifecycl
         },
         lost=lost,
         lost_version=_version_run_as(project, contacts, lost) if lost else None,
+        by_hand=project.releases.version_of(exported),
         triers=_triers(project, contacts, publications[-1]) if publications else {},
     )
 
@@ -54,17 +56,11 @@ def index_in(project: Project, exchange: Exchange) -> SignedIndex | None:
     return None
 
 
-def installed_by_hand(project: Project, lifecycle: Lifecycle) -> int | None:
-    """Return an exported release that a person has given to every device, and not published.
-
-    Where nothing is published, devices that have never been heard from are no part of the fleet.
-    """
-    contacts, newest = project.inbox.contacts(), lifecycle.newest
-    names = project.devices.admitted() if newest else contacts
-    running = {contacts[name].condition.release if name in contacts else None for name in names}
-    release = running.pop() if len(running) == 1 else None
-    is_new = release and release > max(newest.release if newest else 0, lifecycle.lost)
-    return release if is_new else None
+def exported_release(project: Project, contacts: Mapping[str, Contact], above: int) -> int | None:
+    """Return the release that every device in contact runs, if it is the project's and `above`."""
+    running = {contact.condition.release or 0 for contact in contacts.values()}
+    release = running.pop() if len(running) == 1 else 0
+    return release if release > above and project.releases.version_of(release) else None
 
 
 def _version_run_as(project: Project, contacts: Mapping[str, Contact], release: int) -> int | None:
@@ -94,10 +90,12 @@ def _triers(
         return {}
     release = project.releases.records.get(newest.release)
 
+    cameras = project.inbox.cameras()
+
     def has_run(device: str) -> bool:
-        sent = project.inbox.statistics(device)
+        sent = (project.inbox.statistics(device, camera) for camera in cameras.get(device, ()))
+        own = (found for found in sent if found and release and found.model == release.model)
         runs_it = device in contacts and contacts[device].condition.release == newest.release
-        is_its = runs_it and sent and release and sent.model == release.model
-        return bool(sent and is_its and sent.count - sent.blank >= _TRIAL_FRAMES)
+        return runs_it and sum(found.count - found.blank for found in own) >= _TRIAL_FRAMES
 
     return {name: has_run(name) for name in project.devices.admitted() if name in newest.devices}

@@ -82,6 +82,8 @@ def _of_devices(project: Project, gauges: _Gauges) -> None:
     for name, (meaning, values) in columns.items():
         found = [(row.device, row.domain, value) for row, value in zip(rows, values, strict=True)]
         gauges.add(f"device_{name}", meaning, ("device", "domain"), found)
+    drifts = [(row.device, name, own.drift) for row in rows for name, own in row.cameras.items()]
+    gauges.add("camera_drift_score", "Above 1 is an alarm", ("device", "camera"), drifts)
     changes = [
         (row.device, camera, change.changed / change.compared)
         for row in rows

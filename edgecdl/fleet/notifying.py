@@ -7,10 +7,8 @@ import html
 import json
 import logging
 import subprocess
-import urllib.request
 from collections.abc import Callable, Sequence
 from functools import partial
-from http.client import HTTPException
 from pathlib import Path
 
 from edgecdl.fleet.alerts import Alert, failures, standing_alerts
@@ -18,8 +16,8 @@ from edgecdl.fleet.metrics import write_metrics
 from edgecdl.project import Project
 from edgecdl.rounds.history import hours_since, now
 from edgecdl.store.cycles import CycleRecord
-from edgecdl_runtime.errors import EdgecdlError, InputError, first_line
-from edgecdl_runtime.system.urls import shown
+from edgecdl_runtime.errors import DeliveryError, EdgecdlError, InputError
+from edgecdl_runtime.system.web import post_json
 
 _log = logging.getLogger(__name__)
 _SECONDS = 30  # that a delivery may take
@@ -50,10 +48,10 @@ def send_test(project: Project) -> list[str]:
     for send in channels.values():
         try:
             send(_name(project), [test])
-        except InputError as error:
+        except DeliveryError as error:
             errors.append(str(error))
     if errors:
-        raise InputError("; ".join(errors))
+        raise DeliveryError("; ".join(errors))
     return list(channels)
 
 
@@ -76,7 +74,7 @@ def _send_new(project: Project, channels: dict[str, _Channel], record: CycleReco
             try:
                 send(_name(project), list(new.values()))
                 standing |= dict.fromkeys(new, now())
-            except InputError as error:
+            except DeliveryError as error:
                 _log.warning("%s; the next cycle will try again", error)
     with project.managing():
         project.cycles.set_told(standing)
@@ -99,13 +97,6 @@ def _text(project: str, alerts: Sequence[Alert]) -> str:
     return "\n".join([f"edgecdl project {project}:", *(f"- {alert.text}" for alert in alerts)])
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """Following one would turn the POST into a GET, and lose the message without a word."""
-
-    def redirect_request(self, *_: object, **__: object) -> None:
-        return None
-
-
 def _post(url: str, project: str, alerts: Sequence[Alert]) -> None:
     listed = [
         {"kind": found.kind, "subject": found.subject, "text": found.text} for found in alerts
@@ -113,12 +104,7 @@ def _post(url: str, project: str, alerts: Sequence[Alert]) -> None:
     # Chat servers read `text` as markup, in which <…> can be a link or call everyone.
     text = html.escape(_text(project, alerts), quote=False)
     body = json.dumps({"project": project, "text": text, "alerts": listed}).encode()
-    try:
-        request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-        urllib.request.build_opener(_NoRedirects).open(request, timeout=_SECONDS).close()
-    except (OSError, HTTPException, ValueError) as error:  # the last two may quote the URL
-        cause = first_line(error) if isinstance(error, OSError) else type(error).__name__
-        raise InputError(f"the webhook at {shown(url)} failed ({cause})") from None
+    post_json(url, body, _SECONDS)
 
 
 def _run(command: list[str], folder: Path, project: str, alerts: Sequence[Alert]) -> None:
@@ -139,4 +125,4 @@ def _run(command: list[str], folder: Path, project: str, alerts: Sequence[Alert]
     except (OSError, ValueError) as error:
         cause = f"{getattr(error, 'strerror', 'it has a null byte')}; list each word apart"
     if cause:
-        raise InputError(f"monitoring.command failed ({cause})")
+        raise DeliveryError(f"monitoring.command failed ({cause})")

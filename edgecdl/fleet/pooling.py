@@ -1,10 +1,12 @@
 """Decide, from what a domain's devices have sent, how they make up one stream. No I/O."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from statistics import median_low
 
 from edgecdl.config import Cycle
+from edgecdl.data.arrivals import Feed
 from edgecdl_runtime.errors import ImageError
 from edgecdl_runtime.formats.pack import Sample
 from edgecdl_runtime.frames.images import prepare
@@ -35,14 +37,28 @@ def flag(statistics: Statistics | None, samples: int, usable: int) -> str | None
     return "black frames" if statistics.blank > statistics.frozen else "frozen frames"
 
 
-def shares(waiting: Mapping[str, int], config: Cycle) -> dict[str, int]:
-    """Return how many samples each device gives: equally many, as far as it has them."""
-    ordered = sorted((count, name) for name, count in waiting.items() if count)
-    if not ordered:
+def shares(waiting: Mapping[Feed, int], config: Cycle) -> dict[Feed, int]:
+    """Return how many samples each camera gives.
+
+    Devices give equally many, as far as they have them, and so do the cameras of each.
+    """
+    devices: dict[str, dict[str, int]] = defaultdict(dict)
+    for (device, camera), count in waiting.items():
+        devices[device][camera] = count
+    if not (totals := {name: n for name, own in devices.items() if (n := sum(own.values()))}):
         return {}
-    cap = max(config.device_share * median_low(count for count, _ in ordered), config.min_images)
-    taken, room = {}, config.max_images
-    for place, (count, name) in enumerate(ordered):
-        taken[name] = int(min(count, cap, room // (len(ordered) - place)))
+    cap = int(max(config.device_share * median_low(totals.values()), config.min_images))
+    capped = {name: min(count, cap) for name, count in totals.items()}
+    return {
+        (device, camera): count
+        for device, room in _evenly(capped, config.max_images).items()
+        for camera, count in _evenly(devices[device], room).items()
+    }
+
+
+def _evenly(counts: Mapping[str, int], room: int) -> dict[str, int]:
+    taken = {}
+    for place, (count, name) in enumerate(sorted((count, name) for name, count in counts.items())):
+        taken[name] = min(count, room // (len(counts) - place))
         room -= taken[name]
     return {name: count for name, count in taken.items() if count}

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 
-from edgecdl.fleet.facts import installed_by_hand, lifecycle_of
+from edgecdl.fleet.facts import exported_release, lifecycle_of
 from edgecdl.fleet.mirroring import highest_bundle, mirror, own_index
 from edgecdl.lifecycle import Lifecycle, Publication
 from edgecdl.project import Project
@@ -51,10 +51,11 @@ def advance(project: Project) -> list[Published]:
         if (newest := lifecycle.newest) and lifecycle.needs_new_number():
             release = _release(project, exchange, lifecycle, newest.version)
             again = Published(newest.version, release, newest.devices)
-            done.append(_offer(project, exchange, again, overruled=[]))
-        elif release := installed_by_hand(project, lifecycle) or 0:
-            version = project.releases.version_of(release) or 0
-            _offer(project, exchange, Published(version, release, None), overruled=[])
+            done.append(_offer(project, exchange, again, overruled=[], after=newest.after))
+        elif not newest and lifecycle.by_hand:  # a fleet may begin with bundles that go by hand
+            release = exported_release(project, project.inbox.contacts(), 0) or 0
+            _log.warning("all devices run version %d, so it counts as published", lifecycle.by_hand)
+            _offer(project, exchange, Published(lifecycle.by_hand, release, None), overruled=[])
         elif (trial := lifecycle.trial) and lifecycle.may_promote():
             done.append(_offer(project, exchange, Published(trial.version, trial.release, None)))
         else:
@@ -77,7 +78,11 @@ def publish_pending(project: Project) -> list[Published]:
 
 
 def _offer(
-    project: Project, exchange: Exchange, offer: Published, overruled: list[str] | None = None
+    project: Project,
+    exchange: Exchange,
+    offer: Published,
+    overruled: list[str] | None = None,
+    after: int | None = None,
 ) -> Published:
     """A person's publication lists the devices that it has `overruled`. A cycle's has no list."""
     made = Publication(
@@ -85,7 +90,7 @@ def _offer(
         version=offer.version,
         devices=offer.devices,
         by_person=overruled is not None,
-        after=project.versions.highest(),
+        after=after or project.versions.highest(),
         time=now(),
         overruled=overruled or [],
     )

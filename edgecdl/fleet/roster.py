@@ -1,11 +1,22 @@
 """Each device, as it last described itself."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
 from edgecdl.project import Project
+from edgecdl.store.inbox import Camera, Contact
 from edgecdl_runtime.formats.archive import public_key
-from edgecdl_runtime.formats.pack import Change
+from edgecdl_runtime.formats.pack import MAIN_CAMERA, Change
+
+
+@dataclass(frozen=True)
+class CameraRow:
+    domain: str
+    drift: float
+    drifted: bool
+    waiting_samples: int
 
 
 @dataclass(frozen=True)
@@ -22,21 +33,24 @@ class Row:
     waiting_samples: int = 0
     problems: list[str] = field(default_factory=list)
     changes: dict[str, Change] = field(default_factory=dict)  # by camera, when its release came
+    cameras: dict[str, CameraRow] = field(default_factory=dict)
 
 
 def roster(project: Project) -> list[Row]:
     contacts, version_of = project.inbox.contacts(), cache(project.releases.version_of)
+    cameras, waiting, samples = project.inbox.cameras(), project.inbox.waiting(), Counter[str]()
+    for (device, _), counts in waiting.items():
+        samples[device] += sum(counts.values())
     key = public_key(project.devices.signing_key()) if project.devices.retired_keys() else None
     rows = []
     for name, member in project.devices.members().items():
         if (contact := contacts.get(name)) is None:
             rows.append(Row(name, member.domain, member.revoked))
             continue
-        told = contact.condition
-        rolled_back = f"it rolled release {told.rejected} back" if told.rejected else None
-        is_behind = key and (not contact.installed or contact.installed.project_key != key)
-        old_key = "it still trusts a key that has been replaced" if is_behind else None
-        problems = filter(None, [contact.flag, rolled_back, old_key, *told.problems])
+        told, own = contact.condition, cameras.get(name, {})
+        drift = max(
+            (found.drift for found in own.values() if found.drift is not None), default=None
+        )
         rows.append(
             Row(
                 name,
@@ -46,14 +60,34 @@ def roster(project: Project) -> list[Row]:
                 release=told.release,
                 version=version_of(told.release),
                 backend=_printable(told.backend) if told.backend else None,
-                drift=None if contact.drift is None else round(contact.drift, 3),
-                drifted=(contact.drift or 0) > 1,
-                waiting_samples=project.inbox.count(name),
-                problems=list(map(_printable, problems)),
+                drift=drift and round(drift, 3),
+                drifted=(drift or 0) > 1,
+                waiting_samples=samples[name],
+                problems=list(map(_printable, _problems(contact, own, key))),
                 changes=contact.installed.changes if contact.installed else {},
+                cameras={
+                    camera: CameraRow(
+                        member.domain_of(camera),
+                        round(found.drift or 0.0, 3),
+                        (found.drift or 0) > 1,
+                        sum(waiting.get((name, camera), {}).values()),
+                    )
+                    for camera, found in own.items()
+                },
             )
         )
     return rows
+
+
+def _problems(contact: Contact, cameras: dict[str, Camera], new_key: str | None) -> Iterator[str]:
+    for name, camera in cameras.items():
+        if camera.flag:
+            yield camera.flag if name == MAIN_CAMERA else f"camera {name}: {camera.flag}"
+    if rejected := contact.condition.rejected:
+        yield f"it rolled release {rejected} back"
+    if new_key and (not contact.installed or contact.installed.project_key != new_key):
+        yield "it still trusts a key that has been replaced"
+    yield from contact.condition.problems
 
 
 def _printable(text: str) -> str:

@@ -13,7 +13,7 @@ from edgecdl.data.arrivals import Arrivals
 from edgecdl.data.holdouts import whole_groups
 from edgecdl.data.sets import Images
 from edgecdl.fleet.pooling import shares
-from edgecdl.fleet.streams import waiting_stream
+from edgecdl.fleet.streams import waiting_in, waiting_stream
 from edgecdl.labelling.choice import most_useful
 from edgecdl.labelling.comparison import Changes, version_before
 from edgecdl.labelling.handoff import Task, write_tasks
@@ -29,6 +29,7 @@ from edgecdl.store.inputs import read_unlabelled
 from edgecdl.store.library import Comparison, Questions
 from edgecdl.store.training import check_still_admitted, open_teacher, trim
 from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.formats.pack import MAIN_CAMERA
 from edgecdl_runtime.system.files import PathLike, check_output, is_vacant
 
 _log = logging.getLogger(__name__)
@@ -100,7 +101,12 @@ def export_labels(
 
 def _only_domain(project: Project) -> str:
     heard, naming = project.inbox.contacts(), project.naming()
-    names = {member.domain for name, member in project.devices.admitted().items() if name in heard}
+    members, cameras = project.devices.admitted(), project.inbox.cameras()
+    names = {
+        members[name].domain_of(camera)
+        for name in heard.keys() & members.keys()
+        for camera in cameras.get(name, [MAIN_CAMERA])
+    }
     counts = project.library.counts()
     unlabelled = {count.domain for count in counts if not naming.read(count.labels).by_person}
     names |= unlabelled & set(project.versions.record(project.existing()).guard_accuracy)
@@ -116,9 +122,9 @@ def _arrivals(project: Project, domain: str, data: Sequence[PathLike], model: Mo
     """Return the images of `data`, or else the samples that wait in the inbox."""
     if data:
         return read_unlabelled(project, list(map(Path, data)))
-    admitted, config = project.devices.admitted(), project.config.cycle
-    devices = {name: config.max_images for name in admitted if admitted[name].domain == domain}
-    return waiting_stream(project, shares(devices, config), model)
+    config = project.config.cycle
+    feeds = dict.fromkeys(waiting_in(project, domain), config.max_images)
+    return waiting_stream(project, shares(feeds, config), model)
 
 
 def _unanswered(sets: Sets, images: Images, seed: int) -> Images:

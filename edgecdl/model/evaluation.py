@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from edgecdl.data.listing import Entry, new_classes, read_listing
+from edgecdl.data.listing.pictures import pictures_of
 from edgecdl.model.intervals import Estimate, independent_count
 from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.classifier import Classifier
@@ -79,7 +80,7 @@ def evaluate_export(model: Path, data: Path, backend: BackendName = "auto") -> E
     classifier = Classifier.for_many(model, backend)
     entries = read_listing(data, classifier.card.classes)
     readable, predicted = [], []
-    results = classifier.predict_all(entry.path for entry in entries)
+    results = classifier.predict_all(pictures_of(entries))
     for entry, result in zip(entries, results, strict=True):
         if isinstance(result, ImageError):
             _log.warning("skipped %s: %s", entry.path, result)

@@ -20,19 +20,19 @@ class Field:
     """With no statistics, the samples stand for the field as they are."""
 
     mix: Tensor | None = None  # (C,) how often it had each predicted class
-    recent: tuple[Gmm, ...] = ()  # each device's latest distinct frames
+    recent: tuple[Gmm, ...] = ()  # each camera's latest distinct frames
     spread: Floats | None = None  # (C,) their variance within each class, over the samples'
     observer: Model | None = None  # that the devices ran, unless the round starts from that one
 
     @classmethod
     def of(cls, arrivals: Arrivals, gmms: Sequence[Gmm], observer: Model | None = None) -> "Field":
-        """Each device is weighted by its images. Statistics count if they cover half of all."""
-        images = Counter({device: len(keys) for device, keys in arrivals.by_device().items()})
+        """Each camera is weighted by its images. Statistics count if they cover half of all."""
+        images = Counter({feed: len(keys) for feed, keys in arrivals.by_feed().items()})
         counts, covered, recent = torch.zeros(len(gmms[0].counts)), 0, []
-        for device, sent in arrivals.statistics.items():
-            if (mix := device_mix(sent, gmms, images[device])) is not None:
-                counts += images[device] * mix / mix.sum()
-                covered += images[device]
+        for feed, sent in arrivals.statistics.items():
+            if (mix := device_mix(sent, gmms, images[feed])) is not None:
+                counts += images[feed] * mix / mix.sum()
+                covered += images[feed]
                 recent.append(sent.recent)
         if 2 * covered < len(arrivals.origins):
             return cls()

@@ -24,9 +24,14 @@ class _ProjectKey(Stored):
 
 
 class Member(Stored):
+    schema_number: int = schema(2)
     public_key: Key
     domain: str
     revoked: bool = False
+    cameras: dict[str, str] = Field(default_factory=dict)  # the domain of each that has its own
+
+    def domain_of(self, camera: str) -> str:
+        return self.cameras.get(camera, self.domain)
 
 
 class Devices:
@@ -83,6 +88,17 @@ class Devices:
     def admitted(self) -> dict[str, Member]:
         return {name: member for name, member in self.members().items() if not member.revoked}
 
+    def domains(self) -> list[str]:
+        members = self.admitted().values()
+        return sorted({name for own in members for name in (own.domain, *own.cameras.values())})
+
+    def assign(self, name: str, camera: str | None, domain: str) -> None:
+        member = Member.read(self._member(name))
+        change: dict[str, object] = (
+            {"cameras": {**member.cameras, camera: domain}} if camera else {"domain": domain}
+        )
+        self._change(name, **change)
+
     def enrolled_at(self, name: str) -> str:
         return as_time(self._member(name).stat().st_mtime)
 
@@ -91,8 +107,7 @@ class Devices:
             raise InputError(f"there is no device {name!r}; `edgecdl fleet` lists them")
 
     def revoke(self, name: str) -> None:
-        member = Member.read(self._member(name))
-        write_atomically(self._member(name), member.model_copy(update={"revoked": True}).to_json())
+        self._change(name, revoked=True)
 
     def open_pack(self, data: bytes, origin: str, *, revoked_too: bool = False) -> Pack:
         def device_key(name: str) -> str | None:
@@ -101,6 +116,10 @@ class Devices:
 
         keys = [self.signing_key(), *reversed(self.retired_keys())]
         return Pack.from_bytes(data, origin, keys, device_key)
+
+    def _change(self, name: str, **changes: object) -> None:
+        values = Member.read(self._member(name)).model_dump(exclude={"schema_number"}) | changes
+        write_atomically(self._member(name), Member.model_validate(values).to_json())
 
     def _keys(self) -> _ProjectKey:
         return _ProjectKey.read(self._store / _KEY_FILE)

@@ -1,7 +1,7 @@
 """Delete pictures from the library and the inbox, and a device's packs from the exchange."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -19,6 +19,7 @@ from edgecdl_runtime.formats import pack
 
 _log = logging.getLogger(__name__)
 _CHUNK = 4096  # thumbnails in memory at a time
+_Choice = Callable[[str, str], bool]  # of a device's camera
 _NOWHERE = ""  # the domain of an image that has been forgotten
 
 
@@ -34,19 +35,26 @@ class Forgotten:
 
 def forget_domain(store: Store, name: str) -> Forgotten:
     name, catalogue = domain_name(name), store.catalogue()
-    devices = {device for device, own in store.devices.members().items() if own.domain == name}
+    members = store.devices.members()
+    devices = {d for d, own in members.items() if name in (own.domain, *own.cameras.values())}
     items = [item for item in catalogue if item.domain == name]
     if not items and not devices:
         known = ", ".join(sorted({item.domain for item in catalogue} - {_NOWHERE})) or "none"
         raise InputError(f"there is no domain {name!r}; the library has {known}")
-    return _forget_with_devices(store, catalogue, items, devices)
+
+    def is_its(device: str, camera: str) -> bool:
+        return device in devices and members[device].domain_of(camera) == name
+
+    if not devices:
+        return _forget(store, catalogue, items, [])
+    return _forget_with_feeds(store, catalogue, items, is_its)
 
 
 def forget_device(store: Store, name: str) -> Forgotten:
     store.devices.check(name)
     catalogue = store.catalogue()
     items = [item for item in catalogue if item.device == name]
-    return _forget_with_devices(store, catalogue, items, [name])
+    return _forget_with_feeds(store, catalogue, items, lambda device, _: device == name)
 
 
 def forget_images(store: Store, paths: Sequence[Path]) -> Forgotten:
@@ -112,26 +120,26 @@ def _warn_of_waiting_packs(store: Store) -> None:
             )
 
 
-def _forget_with_devices(
-    store: Store, catalogue: Catalogue, items: Sequence[Item], devices: Collection[str]
+def _forget_with_feeds(
+    store: Store, catalogue: Catalogue, items: Sequence[Item], is_its: _Choice
 ) -> Forgotten:
-    samples = [held.number for held in store.inbox.each() if held.device in devices]
+    samples = [own.number for own in store.inbox.each() if is_its(own.device, own.sample.camera)]
     result = _forget(store, catalogue, items, samples)
     try:
-        return replace(result, packs=_remove_packs(store, devices)) if devices else result
+        return replace(result, packs=_remove_packs(store, is_its))
     except ExchangeError as error:
         _log.warning("%s; any packs there stay until this is run again", error)
         return result
 
 
-def _remove_packs(store: Store, devices: Collection[str]) -> int:
+def _remove_packs(store: Store, is_its: _Choice) -> int:
     """The project's key opens those that wait in the exchange, and those that were set aside."""
     exchange, removed = store.exchange(), 0
     for path in (*exchange.list(PACKS), *exchange.list(SET_ASIDE)):
         with suppress(FormatError):
             data = exchange.read(path, pack.MAX_BYTES) or b""
             opened = store.devices.open_pack(data, path, revoked_too=True)
-            if opened.manifest.device in devices and opened.samples:
+            if any(is_its(opened.manifest.device, own.camera) for own in opened.samples):
                 exchange.remove(path)
                 removed += 1
     return removed

@@ -6,17 +6,19 @@ A sample that a round has used is the library's from then on. Only its hash stay
 
 import hashlib
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgecdl.data.arrivals import Feed
 from edgecdl.rounds.history import now
+from edgecdl.store import contacts
+from edgecdl.store.contacts import Judge
 from edgecdl.store.database import Database
 from edgecdl_runtime.formats.pack import MAIN_CAMERA, Condition, Installed, Pack, Sample, pack_name
 from edgecdl_runtime.statistics.summary import Statistics
 from edgecdl_runtime.system.files import sha256
 
-Judge = Callable[[Statistics, int | None], float]  # the drift, on a device that runs this release
 _RECEIPTS = 64  # names in each, which is more than can wait on a device
 _SCHEMAS = (
     """
@@ -40,6 +42,14 @@ ALTER TABLE samples ADD COLUMN camera TEXT DEFAULT '{MAIN_CAMERA}';
 ALTER TABLE samples ADD COLUMN visit TEXT
 """,
     "ALTER TABLE devices ADD COLUMN installed BLOB",
+    f"""
+CREATE TABLE cameras (
+    device TEXT, name TEXT, drift REAL, flag TEXT, statistics BLOB, PRIMARY KEY (device, name));
+INSERT INTO cameras SELECT name, '{MAIN_CAMERA}', drift, flag, statistics FROM devices;
+CREATE TABLE contacts (name TEXT PRIMARY KEY, contact TEXT, condition BLOB, installed BLOB);
+INSERT INTO contacts SELECT name, contact, condition, installed FROM devices;
+DROP TABLE devices
+""",
 )
 
 
@@ -47,9 +57,13 @@ ALTER TABLE samples ADD COLUMN visit TEXT
 class Contact:
     time: str  # when the host took its latest pack
     condition: Condition
-    drift: float | None  # as the device's own status gave it then
-    flag: str | None  # why its camera seems broken
     installed: Installed | None  # 0.1.0 does not tell
+
+
+@dataclass(frozen=True)
+class Camera:
+    drift: float | None  # as the device's own status gave it at its last contact
+    flag: str | None  # why it seems broken
 
 
 @dataclass(frozen=True)
@@ -72,10 +86,10 @@ class Inbox:
         remedy = "move it away, which loses only the devices' samples and last contacts"
         self.database = Database(store / "inbox.sqlite", _SCHEMAS, remedy)
 
-    def add(self, pack: Pack, flag: str | None, room: int, judge: Judge) -> int | None:
+    def add(self, pack: Pack, flags: Mapping[str, str], room: int, judge: Judge) -> int | None:
         """Return the number of new samples, or None for a pack that has come before.
 
-        The samples of a pack with a `flag` are left out. A device keeps `room` samples.
+        The samples of cameras with `flags` are left out. Each camera keeps `room` samples.
         """
         manifest = pack.manifest
         mine = "packs WHERE device = ? AND installation = ?"
@@ -97,10 +111,18 @@ class Inbox:
                 )
             if known:
                 return None
-            added = 0 if flag else _store(database, pack, room)
-            _note_condition(database, pack, latest=not later)
-            _note_frames(
-                database, pack, flag, 1 - added / room, judge, latest=not later_with_frames
+            contacts.note_condition(database, pack, latest=not later)
+            added = 0
+            for camera in {*pack.statistics, *(sample.camera for sample in pack.samples)}:
+                new = 0 if camera in flags else _store(database, pack, camera, room)
+                contacts.note_frames(
+                    database, pack, camera, 1 - new / room, latest=not later_with_frames
+                )
+                if not later_with_frames:
+                    contacts.update(database, (manifest.device, camera), flag=flags.get(camera))
+                added += new
+            contacts.judge_cameras(
+                database, manifest.device, judge, None if later else pack.cameras.names
             )
             return added
 
@@ -109,17 +131,23 @@ class Inbox:
         return [name for (name,) in self.database.rows(query, device, _RECEIPTS)]
 
     def contacts(self) -> dict[str, Contact]:
-        query = "SELECT name, contact, condition, drift, flag, installed FROM devices"
+        query = "SELECT name, contact, condition, installed FROM contacts"
         return {
             name: Contact(
                 time,
                 Condition.from_json(condition, self.database.path),
-                drift,
-                flag,
                 installed and Installed.from_json(installed, self.database.path),
             )
-            for name, time, condition, drift, flag, installed in self.database.rows(query)
+            for name, time, condition, installed in self.database.rows(query)
         }
+
+    def cameras(self) -> dict[str, dict[str, Camera]]:
+        """Return each device's."""
+        found: dict[str, dict[str, Camera]] = {}
+        query = "SELECT device, name, drift, flag FROM cameras ORDER BY device, name"
+        for device, name, *told in self.database.rows(query):
+            found.setdefault(device, {})[name] = Camera(*told)
+        return found
 
     def releases(self) -> dict[str, int]:
         """Return the release that each device last said it runs."""
@@ -129,38 +157,40 @@ class Inbox:
     def running(self) -> set[int]:
         return set(self.releases().values())
 
-    def statistics(self, device: str) -> Statistics | None:
+    def statistics(self, device: str, camera: str = MAIN_CAMERA) -> Statistics | None:
         with self.database.transaction() as database:
-            return _statistics(database, device)
+            return contacts.statistics(database, (device, camera))
 
-    def waiting(self) -> dict[str, dict[str | None, int]]:
-        """Count each device's unused samples, by the batch that last tried them."""
-        counts: dict[str, dict[str | None, int]] = {}
-        query = "SELECT device, batch, count(*) FROM samples WHERE NOT used GROUP BY device, batch"
-        for device, batch, count in self.database.rows(query):
-            counts.setdefault(device, {})[batch] = count
+    def waiting(self) -> dict[Feed, dict[str | None, int]]:
+        """Count each camera's unused samples, by the batch that last tried them."""
+        counts: dict[Feed, dict[str | None, int]] = {}
+        query = (
+            "SELECT device, camera, batch, count(*) FROM samples WHERE NOT used GROUP BY 1, 2, 3"
+        )
+        for device, camera, batch, count in self.database.rows(query):
+            counts.setdefault((device, camera), {})[batch] = count
         return counts
 
     def count(self, device: str) -> int:
         query = "SELECT count(*) FROM samples WHERE device = ? AND NOT used"
         return int(self.database.rows(query, device)[0][0])
 
-    def peak(self, device: str, model: str, refused: Collection[str | None]) -> float:
+    def peak(self, feed: Feed, model: str, refused: Collection[str | None]) -> float:
         """Return the highest drift in the packs whose samples wait, and have not been `refused`."""
         query = (
-            "SELECT batch, max(drift) FROM samples WHERE device = ? AND model = ? AND NOT used "
-            "GROUP BY batch"
+            "SELECT batch, max(drift) FROM samples WHERE device = ? AND camera = ? AND model = ? "
+            "AND NOT used GROUP BY batch"
         )
-        rows = self.database.rows(query, device, model)
+        rows = self.database.rows(query, *feed, model)
         return float(max((peak for batch, peak in rows if batch not in refused), default=0))
 
-    def samples(self, device: str, limit: int) -> list[Sample]:
+    def samples(self, device: str, limit: int, camera: str = MAIN_CAMERA) -> list[Sample]:
         """Return those that wait, the newest first."""
         query = (
             "SELECT image, camera, visit FROM samples JOIN images USING (number) "
-            "WHERE device = ? AND NOT used ORDER BY number DESC LIMIT ?"
+            "WHERE device = ? AND camera = ? AND NOT used ORDER BY number DESC LIMIT ?"
         )
-        return [Sample(*row) for row in self.database.rows(query, device, limit)]
+        return [Sample(*row) for row in self.database.rows(query, device, camera, limit)]
 
     def each(self) -> Iterator[Held]:
         """Yield every sample whose image is here."""
@@ -172,11 +202,11 @@ class Inbox:
             for number, device, used, *sample in database.execute(query):
                 yield Held(number, device, bool(used), Sample(*sample))
 
-    def tag(self, devices: Collection[str], batch: str) -> None:
+    def tag(self, feeds: Collection[Feed], batch: str) -> None:
         """Name their waiting samples. A round's record carries the name, and so settles them."""
         with self.database.transaction() as database:
-            query = "UPDATE samples SET batch = ? WHERE device = ? AND NOT used"
-            database.executemany(query, [(batch, device) for device in devices])
+            query = "UPDATE samples SET batch = ? WHERE device = ? AND camera = ? AND NOT used"
+            database.executemany(query, [(batch, *feed) for feed in feeds])
 
     def mark_used(self, batches: Collection[str]) -> None:
         for (batch,) in self.database.rows("SELECT DISTINCT batch FROM samples WHERE NOT used"):
@@ -198,7 +228,8 @@ class Inbox:
         waiting = self.count(device)
         with self.database.transaction() as database:
             database.execute("DELETE FROM samples WHERE device = ?", (device,))
-            database.execute("DELETE FROM devices WHERE name = ?", (device,))
+            database.execute("DELETE FROM cameras WHERE device = ?", (device,))
+            database.execute("DELETE FROM contacts WHERE name = ?", (device,))
         return waiting
 
     def set_aside(self, reason: str, keep: int) -> int:
@@ -215,71 +246,21 @@ class Inbox:
         ]
 
 
-def _statistics(database: sqlite3.Connection, device: str) -> Statistics | None:
-    row = database.execute("SELECT statistics FROM devices WHERE name = ?", (device,)).fetchone()
-    return Statistics.from_json(row[0], device) if row and row[0] else None
-
-
-def _update(database: sqlite3.Connection, device: str, **values: object) -> None:
-    columns = ", ".join(f"{name} = ?" for name in values)
-    database.execute(f"UPDATE devices SET {columns} WHERE name = ?", (*values.values(), device))
-
-
-def _note_condition(database: sqlite3.Connection, pack: Pack, *, latest: bool) -> None:
-    """Only the latest pack tells how a device is now."""
-    device, told = pack.manifest.device, pack.manifest.condition
-    database.execute("INSERT OR IGNORE INTO devices (name) VALUES (?)", (device,))
-    before = _condition(database, device)
-    if before and not told.rejected and (before.rejected or 0) > (told.release or 0):
-        told = told.model_copy(update={"rejected": before.rejected})  # it outlasts a re-flash
-    if latest or not before:
-        installed = pack.installed.to_json() if pack.installed else None
-        _update(database, device, contact=now(), condition=told.to_json(), installed=installed)
-
-
-def _condition(database: sqlite3.Connection, device: str) -> Condition | None:
-    (told,) = database.execute("SELECT condition FROM devices WHERE name = ?", (device,)).fetchone()
-    return Condition.from_json(told, device) if told else None
-
-
-def _note_frames(
-    database: sqlite3.Connection,
-    pack: Pack,
-    flag: str | None,
-    kept: float,
-    judge: Judge,
-    *,
-    latest: bool,
-) -> None:
-    """A late pack's frames count too. The earlier class mix fades as its samples do, to `kept`."""
-    device, sent = pack.manifest.device, pack.manifest.statistics
-    held = _statistics(database, device)
-    if sent and sent.count:
-        if held:
-            held = held.model_copy(update={"distinct": kept * held.distinct})
-        held = sent.after_pack(held) if latest or held is None else held.after_pack(sent)
-        _update(database, device, statistics=held.to_json())
-    if latest and not pack.is_empty:
-        _update(database, device, flag=flag)
-    told = _condition(database, device)
-    _update(database, device, drift=judge(held, told.release) if held and told else 0.0)
-
-
-def _store(database: sqlite3.Connection, pack: Pack, room: int) -> int:
-    device, sent, added = pack.manifest.device, pack.manifest.statistics, 0
+def _store(database: sqlite3.Connection, pack: Pack, camera: str, room: int) -> int:
+    device, sent, added = pack.manifest.device, pack.statistics.get(camera), 0
     drift = (sent.model, sent.peak) if sent else (None, None)
     query = (
         "INSERT OR IGNORE INTO samples (device, key, model, drift, camera, visit) "
         "VALUES (?, ?, ?, ?, ?, ?)"
     )
-    for sample in pack.samples:
-        row = (device, hashlib.sha256(sample.image).digest(), *drift, sample.camera, sample.visit)
+    for sample in (sample for sample in pack.samples if sample.camera == camera):
+        row = (device, hashlib.sha256(sample.image).digest(), *drift, camera, sample.visit)
         if (cursor := database.execute(query, row)).rowcount:
             database.execute("INSERT INTO images VALUES (?, ?)", (cursor.lastrowid, sample.image))
             added += 1
     database.execute(
-        "DELETE FROM samples WHERE number IN "
-        "(SELECT number FROM samples WHERE device = ? ORDER BY number DESC LIMIT -1 OFFSET ?)",
-        (device, room),
+        "DELETE FROM samples WHERE number IN (SELECT number FROM samples "
+        "WHERE device = ? AND camera = ? ORDER BY number DESC LIMIT -1 OFFSET ?)",
+        (device, camera, room),
     )
     return added

@@ -7,14 +7,16 @@ from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 
-from edgecdl.data.arrivals import NO_GROUP, Arrivals, Origin, group_in
+from edgecdl.data.arrivals import NO_GROUP, Arrivals, Feed, Origin, group_in
 from edgecdl.data.decoding import Encoded, decode, distinct_frames
 from edgecdl.data.listing import Entry, read_listing
+from edgecdl.data.listing.pictures import pictures_of
 from edgecdl.data.pictures import Forms, Pictures, fingerprint
 from edgecdl.store.layout import Store
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.formats import pack
-from edgecdl_runtime.frames.folders import VIDEO_SUFFIXES, find_images, is_video
+from edgecdl_runtime.frames.files import has_frames
+from edgecdl_runtime.frames.folders import VIDEO_SUFFIXES, find_images
 from edgecdl_runtime.frames.images import SUFFIXES
 from edgecdl_runtime.statistics.summary import Statistics
 from edgecdl_runtime.system.files import read_file
@@ -30,7 +32,7 @@ def read_entries(
 ) -> tuple[list[tuple[int, Entry]], int]:
     """Return the keys and entries of a listing's readable images, and the number of the others."""
     entries = read_listing(path, known)
-    named = [(str(entry.path), entry.path, entry) for entry in entries]
+    named = zip((str(entry.path) for entry in entries), pictures_of(entries), entries, strict=True)
     found, unreadable = decode(named, into, keep=keep)
     for label in sorted({entry.label for entry in entries} - {entry.label for _, entry in found}):
         _log.warning("the class %s has no readable image, so it is left out", label)
@@ -61,34 +63,36 @@ def read_unlabelled(store: Store, paths: Sequence[Path], *, keep: bool = True) -
     if not paths:
         raise InputError("no images were given; name a folder or a pack")
     files = [file for path in paths for file in find_images(path, _ALSO)]
-    manifests: dict[tuple[str, str], pack.PackManifest] = {}  # a pack may be named twice
+    packed: dict[tuple[str, str], dict[str, Statistics]] = {}  # a pack may be named twice
 
     def contents(file: Path) -> Iterable[_Named]:
-        if is_video(file):
+        if has_frames(file):
             return _video(file, store.image_size)
         if file.suffix.lower() in SUFFIXES or not file.exists():
             return [(str(file), file, Origin())]
         opened = store.devices.open_pack(read_file(file, "a pack", pack.MAX_BYTES), str(file))
-        manifests[opened.manifest.device, pack.pack_name(opened.manifest)] = opened.manifest
+        packed[opened.manifest.device, pack.pack_name(opened.manifest)] = opened.statistics
         return _samples(str(file), opened.manifest.device, opened.samples)
 
     pictures = store.pictures()
     found, unreadable = decode(chain.from_iterable(map(contents, files)), pictures, keep=keep)
-    statistics: dict[str, Statistics] = {}
-    for device, name in sorted(manifests):
-        if sent := manifests[device, name].statistics:
-            statistics[device] = sent.after_pack(statistics.get(device))
+    statistics: dict[Feed, Statistics] = {}
+    for device, name in sorted(packed):
+        for camera, sent in packed[device, name].items():
+            statistics[device, camera] = sent.after_pack(statistics.get((device, camera)))
     return Arrivals(pictures, _best_known(found), unreadable, statistics)
 
 
-def read_samples(store: Store, samples: Mapping[str, Sequence[pack.Sample]]) -> Arrivals:
-    """Read each device's samples from the inbox, with its statistics."""
+def read_samples(store: Store, samples: Mapping[Feed, Sequence[pack.Sample]]) -> Arrivals:
+    """Read each camera's samples from the inbox, with its statistics."""
     pictures = store.pictures()
     if not samples:
         return Arrivals(pictures)
-    named = chain.from_iterable(_samples(device, device, own) for device, own in samples.items())
+    named = chain.from_iterable(
+        _samples(device, device, own) for (device, _), own in samples.items()
+    )
     found, unreadable = decode(named, pictures, keep=True)
-    statistics = {device: sent for device in samples if (sent := store.inbox.statistics(device))}
+    statistics = {feed: sent for feed in samples if (sent := store.inbox.statistics(*feed))}
     return Arrivals(pictures, _best_known(found), unreadable, statistics)
 
 

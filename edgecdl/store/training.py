@@ -98,8 +98,8 @@ def _field(store: Store, parent: int, state: State, arrivals: Arrivals) -> Field
     if not arrivals.statistics:
         return Field()
     by_model, images = store.releases.versions_by_model(), Counter[int]()
-    for device, keys in arrivals.by_device().items():
-        if sent := arrivals.statistics.get(device):
+    for feed, keys in arrivals.by_feed().items():
+        if sent := arrivals.statistics.get(feed):
             images[by_model.get(sent.model, parent)] += len(keys)
     ran = max(images, key=images.__getitem__, default=parent)
     if ran == parent or store.versions.is_pruned(ran):
@@ -114,7 +114,7 @@ def _field(store: Store, parent: int, state: State, arrivals: Arrivals) -> Field
 def check_still_admitted(store: Store, arrivals: Arrivals, before: Mapping[str, Member]) -> None:
     """Call this before the images are stored, holding the fleet's lock."""
     admitted = store.devices.admitted()
-    for name in filter(None, arrivals.by_device()):
+    for name in {device for device, _ in arrivals.by_feed() if device}:
         if (
             name not in admitted.keys() & before.keys()
             or admitted[name].public_key != before[name].public_key

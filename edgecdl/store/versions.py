@@ -23,7 +23,7 @@ ORIGIN = "origin.json"
 class Foundation(Stored):
     """What a project starts from. Its schema is that of the store as a whole."""
 
-    schema_number: int = schema(4)
+    schema_number: int = schema(5)
     backbone: Backbone
     pretrained: Key
 

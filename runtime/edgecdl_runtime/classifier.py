@@ -2,9 +2,11 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from heapq import nlargest
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +15,13 @@ from edgecdl_runtime.backends.loading import BackendName, Options, load
 from edgecdl_runtime.errors import ImageError, InputError
 from edgecdl_runtime.formats.bundle import Bundle
 from edgecdl_runtime.frames.images import Color, Picture, Pixels, prepare
+from edgecdl_runtime.frames.regions import Box, cut
 from edgecdl_runtime.statistics.gmm import Floats
 from edgecdl_runtime.system.files import PathLike
 
 _CORES = os.cpu_count() or 1
 _WORKERS = min(_CORES, 8)
+_BATCH = 8  # a larger one is no faster on a CPU, and takes more memory
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,14 @@ class Prediction:
     confidence: float  # the label's softmax probability
     unknown: bool  # the picture is like nothing that the model knows
     embedding: Floats = field(repr=False, compare=False)
+    probabilities: dict[str, float] = field(repr=False, compare=False)  # of each class
 
     def as_dict(self) -> dict[str, object]:
         return {"label": self.label, "confidence": self.confidence, "unknown": self.unknown}
+
+    def top(self, count: int) -> dict[str, float]:
+        """Return the likeliest classes' probabilities, the highest first."""
+        return dict(nlargest(count, self.probabilities.items(), key=itemgetter(1)))
 
 
 class Classifier:
@@ -58,11 +67,22 @@ class Classifier:
 
     def predict(self, image: Picture, color: Color = "rgb") -> Prediction:
         """Classify a path, encoded bytes, a PIL image or a uint8 array in the order `color`."""
-        return self.classify(prepare(image, self.card.image_size, color))
+        return self.classify([prepare(image, self.card.image_size, color)])[0]
 
-    def classify(self, pixels: Pixels) -> Prediction:
-        """Take an image that is prepared. Any error is the model's, and not the image's."""
-        return self.interpret(*self.backend.run(pixels[None]))
+    def predict_regions(
+        self, frame: Picture, boxes: Iterable[Box], color: Color = "rgb"
+    ) -> list[Prediction]:
+        """Classify each box of a frame: (left, top, right, bottom), in pixels."""
+        size = self.card.image_size
+        return self.classify([prepare(part, size) for part in cut(frame, boxes, color)])
+
+    def classify(self, images: Sequence[Pixels]) -> list[Prediction]:
+        """Take images that are prepared. Any error is the model's, and not an image's."""
+        found: list[Prediction] = []
+        for start in range(0, len(images), _BATCH):
+            logits, embeddings = self.backend.run(np.stack(images[start : start + _BATCH]))
+            found += map(self.interpret, logits[:, None], embeddings[:, None])
+        return found
 
     def predict_all(
         self, images: Iterable[Picture | ImageError]
@@ -85,10 +105,11 @@ class Classifier:
         """Turn the backend's outputs for one image, (1, C) and (1, D), into its prediction."""
         if not np.isfinite(logits.sum() + embeddings.sum()):
             raise ImageError("the model's output overflows on this image; export it in fp32")
-        confidence = 1 / np.exp(logits - logits.max()).sum()
+        powers = np.exp(logits[0].astype(float) - logits.max())
+        probabilities = dict(zip(self.card.classes, (powers / powers.sum()).tolist(), strict=True))
         unknown = self.card.gmm.novelty(embeddings)[0] > self.card.unknown_above
         label = self.card.classes[logits.argmax()]
-        return Prediction(label, float(confidence), bool(unknown), embeddings[0])
+        return Prediction(label, probabilities[label], bool(unknown), embeddings[0], probabilities)
 
 
 def attempt(

@@ -32,6 +32,10 @@ class ExchangeError(EdgecdlError):
     """The exchange cannot be reached, read or written: mend it, or try again later."""
 
 
+class DeliveryError(EdgecdlError):
+    """A webhook, a broker or a command did not take a message: mend it, or try again later."""
+
+
 class BusyError(EdgecdlError):
     """Another process is writing: wait for it."""
 

@@ -12,6 +12,7 @@ from edgecdl.model.inference import logits_of
 from edgecdl.store import states
 from edgecdl.store.training import open_version
 from edgecdl_runtime import Classifier, Device
+from edgecdl_runtime.events.log import read_events
 from edgecdl_runtime.system.files import sha256
 
 
@@ -97,6 +98,7 @@ def _device(device, pictures):
         "enrolment": [enrolment.exchange, _short(bytes(enrolment.signing_key()))],
         "settings": device.settings.model_dump(exclude={"schema_number"}),
         "status": {key: value for key, value in status.items() if key != "backend_reason"},
+        "events": [event.model_dump() for event in read_events(device.state)],
         "model": _model(device.classifier, pictures),
     }
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import tarfile
 import tempfile
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from edgecdl.fleet import publish, rekey, run_cycle
 from edgecdl.labelling import export_labels
 from edgecdl.store.versions import Foundation
 from edgecdl_runtime import Device
+from edgecdl_runtime.device.settings import Camera
+from edgecdl_runtime.device.watching import watch
 from edgecdl_runtime.formats.enrolment import Enrolment
 from tests.stored.describe import describe
 from tests.support import QUICK, SIZE, configure, feed, frames, write_domain
@@ -29,6 +32,8 @@ SETTINGS = {
     "max_samples": 500,
     "max_mib": 64,
     "daily_mib": 256,
+    "cameras": {"door": {"source": "/dev/video0", "regions": {"left": (0, 0, 0.5, 1)}}},
+    "events": {"hold_seconds": 0, "hold_frames": 1},
 }
 
 
@@ -78,6 +83,7 @@ def deploy(root, scratch, project):
     project.enroll("stolen", scratch / "stolen.json")
     project.revoke("stolen")
     project.enroll("camera", file, domain="dusk")
+    project.assign("camera", "door", camera="door")
     file.write_bytes(Enrolment.read(file).model_copy(update={"exchange": "/mnt/fleet"}).to_json())
     Device.init(root / "device", file).settings.change(root / "device", **SETTINGS)
     with Device(root / "device", "cpu") as device:
@@ -96,6 +102,9 @@ def deploy(root, scratch, project):
         feed(device, frames(5, 3, light=0.4))
         device.sync(exchange)
         feed(device, frames(6, 2, light=0.4))
+        door = {"door": Camera(source=str(root / "images/rows"))}
+        device.settings = device.settings.model_copy(update={"source": None, "cameras": door})
+        list(watch(device, door, threading.Event()))
 
 
 def anonymous(member):

@@ -19,6 +19,7 @@ class Entry:
     label: str
     group: str = ""  # images of one video or burst share a group
     camera: str = ""
+    box: tuple[float, ...] | None = None  # left, top, right and bottom, in pixels
 
 
 def read_listing(path: Path, known: Sequence[str] = ()) -> list[Entry]:
@@ -46,5 +47,6 @@ def read_listing(path: Path, known: Sequence[str] = ()) -> list[Entry]:
             f"such as {known[0]!r}; put each class's name in place of its number"
         )
     return [
-        Entry(row.file, classes.match(row.label, row.where), row.group, row.camera) for row in rows
+        Entry(row.file, classes.match(row.label, row.where), row.group, row.camera, row.box)
+        for row in rows
     ]

@@ -5,19 +5,30 @@ import io
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 
 from edgecdl.data.listing.classes import WHOLE, spelling
 from edgecdl_runtime.errors import InputError
+from edgecdl_runtime.frames.images import MAX_PIXELS
+from edgecdl_runtime.frames.regions import corners
 from edgecdl_runtime.system.files import read_file
 
 _MAX_BYTES = 2**28
 _PATH_COLUMNS = ("path", "filename")
+_BOX_COLUMNS = (
+    ("left", "top", "right", "bottom"),
+    ("xmin", "ymin", "xmax", "ymax"),
+    ("x1", "y1", "x2", "y2"),
+)
+_SIZED_BOXES = ({"x", "y", "width", "height"}, {"x", "y", "w", "h"})
 _MISSING = {"", "NA", "N/A", "<NA>", "nan", "NaN", "NULL", "\\N"}  # as R, pandas and SQL write it
 _ERROR = re.compile(r"#(N/A|NAME\?|[A-Z/0]+!)")  # of a spreadsheet's formula
+_PIXELS = re.compile(
+    r"-?\d+(\.\d*|,\d{1,2}|,\d{4,})?(e[+-]?\d+)?", re.IGNORECASE
+)  # 1,200 is unclear
 _EXPONENT = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
 
 
@@ -28,6 +39,7 @@ class Row:
     label: str
     group: str
     camera: str
+    box: tuple[float, ...] | None
 
 
 def read_table(path: Path, known: Collection[str]) -> list[Row]:
@@ -38,7 +50,13 @@ def read_table(path: Path, known: Collection[str]) -> list[Row]:
         raise InputError(f'{path}, line {line}: not UTF-8 text; save it as "CSV UTF-8"') from None
     lines = io.StringIO(text, newline=None).readlines()
     start, delimiter, columns = _find_header(path, lines)
-    for column in (*_PATH_COLUMNS, "label", "group"):
+    sides = next((names for names in _BOX_COLUMNS if set(names) <= set(columns)), ())
+    if not sides and any(names <= set(columns) for names in _SIZED_BOXES):
+        raise InputError(
+            f"{path}, line {start}: x and y may be a box's corner or its centre; give left, top, "
+            "right and bottom in pixels, or rename these columns to use the whole pictures"
+        )
+    for column in (*_PATH_COLUMNS, "label", "group", *sides):
         if columns.count(column) > 1:
             raise InputError(f"{path}, line {start}: two columns are called {column}; rename one")
     rows = []
@@ -53,12 +71,31 @@ def read_table(path: Path, known: Collection[str]) -> list[Row]:
         label, group = values.get("label", ""), values.get("group", "")
         file, group = _find(path.parent, names, where), "" if group in _MISSING else spelling(group)
         label = label if label in known else _label(label, where)
-        rows.append(Row(where, file, label, group, values.get("camera", "")))
+        rows.append(
+            Row(where, file, label, group, values.get("camera", ""), _box(values, sides, where))
+        )
     if not rows:
         raise InputError(f"{path} lists no images; add a row for each under the header")
     if all(WHOLE.fullmatch(row.label) for row in rows):  # pandas may have made floats of them
         return [replace(row, label=WHOLE.sub(r"\1", row.label)) for row in rows]
     return rows
+
+
+def _box(values: dict[str, str], columns: Sequence[str], where: str) -> tuple[float, ...] | None:
+    """A row with no box stands for its whole picture."""
+    cells = [values.get(column, "") for column in columns]
+    if set(cells) <= _MISSING:
+        return None
+    if not all(_PIXELS.fullmatch(cell) for cell in cells):
+        raise InputError(f"{where}: the box is {cells}; give all of {', '.join(columns)} in pixels")
+    box = tuple(float(cell.replace(",", ".")) for cell in cells)
+    if 0 < min(box[2] - box[0], box[3] - box[1]) < 1 < max(box):  # as 1.220 for 1220 would give
+        raise InputError(f"{where}: the box {cells} is under a pixel; use no thousands separator")
+    try:
+        corners(box, (MAX_PIXELS, MAX_PIXELS))
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    return box
 
 
 def _label(label: str, where: str) -> str:

@@ -13,7 +13,8 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,9 +28,19 @@ from edgecdl_runtime.device.allowance import Allowance, burst
 from edgecdl_runtime.device.selection import OVERHEAD, Candidate, Claim, Selection
 from edgecdl_runtime.device.settings import MIB, Settings
 from edgecdl_runtime.errors import FormatError, StorageError
-from edgecdl_runtime.formats.pack import VISIT, Condition, Pack, PackManifest, Sample, pack_name
+from edgecdl_runtime.formats.enrolment import DEVICE_NAME
+from edgecdl_runtime.formats.pack import (
+    MAIN_CAMERA,
+    VISIT,
+    Cameras,
+    Condition,
+    Pack,
+    PackManifest,
+    Sample,
+    pack_name,
+)
 from edgecdl_runtime.frames.thumbnails import CELLS, COLOURS
-from edgecdl_runtime.statistics.summary import Statistics
+from edgecdl_runtime.statistics.summary import Statistics, joined
 from edgecdl_runtime.system.database import transaction
 from edgecdl_runtime.system.records import Record
 
@@ -54,6 +65,16 @@ INSERT INTO statistics SELECT 1, json_extract(CAST(record AS TEXT), '$.statistic
 UPDATE totals SET record = json_remove(CAST(record AS TEXT), '$.statistics');
 UPDATE samples SET cells = CAST(cells || zeroblob({2 * (CELLS - COLOURS)}) AS BLOB)
 """,
+    f"""
+ALTER TABLE samples ADD COLUMN camera TEXT DEFAULT '{MAIN_CAMERA}';
+ALTER TABLE packs ADD COLUMN cameras BLOB;
+CREATE TABLE cameras (name TEXT PRIMARY KEY, statistics BLOB);
+INSERT INTO cameras SELECT '{MAIN_CAMERA}', record FROM statistics WHERE record IS NOT NULL;
+DROP TABLE statistics;
+UPDATE totals SET record = json_set(CAST(record AS TEXT), '$.cameras',
+    json_object('{MAIN_CAMERA}', json_extract(CAST(record AS TEXT), '$.frames')))
+    WHERE json_extract(CAST(record AS TEXT), '$.frames')
+""",
 )
 _OPEN = threading.Lock()  # a child that was forked during a transaction would find SQLite locked
 os.register_at_fork(
@@ -66,6 +87,7 @@ class Totals(Record):
     counter: int = 0  # of the last pack
     packed: int = 0  # the number of the last sample in a pack
     frames: int = 0
+    cameras: dict[str, int] = Field(default_factory=dict)  # the frames of each
     backend: str | None = None  # that classified the last of them
     allowance: Allowance = Allowance()
     for_statistics: Allowance = Allowance()  # scaled, so that their share fills it
@@ -76,7 +98,7 @@ class Contents:
     totals: Totals
     samples: list[Candidate]  # without their images
     waiting: list[str]  # the packs' names
-    statistics: Statistics | None = None  # since the last pack
+    statistics: dict[str, Statistics]  # by camera, since the last pack
 
 
 @dataclass(frozen=True)
@@ -85,9 +107,9 @@ class Committed:
     with_statistics: bool
 
 
-def commit_bytes(statistics: Statistics) -> int:
+def commit_bytes(statistics: Mapping[str, Statistics]) -> int:
     """Return the most that a commit writes, beside its samples."""
-    return _COMMIT_BYTES + 3 * len(statistics.rounded().to_json())
+    return _COMMIT_BYTES + 3 * sum(len(own.rounded().to_json()) for own in statistics.values())
 
 
 class Buffer:
@@ -109,8 +131,8 @@ class Buffer:
     def add(
         self,
         offered: Sequence[Candidate],
-        statistics: Statistics,
-        frames: int,
+        statistics: Mapping[str, Statistics],
+        frames: Counter[str],
         backend: str,
         share: float = ROUTINE,
     ) -> Committed | None:
@@ -136,11 +158,13 @@ class Buffer:
                     selection.offer(sample)
             _replace(database, before.samples, selection)
             if with_statistics:
-                _save_statistics(database, statistics.after(before.statistics))
+                whole = joined(statistics, before.statistics)
+                _save_statistics(database, {camera: whole[camera] for camera in statistics})
             _save(
                 database,
                 totals,
-                frames=totals.frames + frames,
+                frames=totals.frames + frames.total(),
+                cameras=dict(Counter(totals.cameras) + frames),
                 backend=backend,
                 allowance=totals.allowance.plus(sum(map(_written, selection.unwritten()))),
             )
@@ -166,31 +190,33 @@ class Buffer:
         with self._transaction() as database:
             totals = _totals(database)
             count, size = database.execute(
-                "SELECT count(*), total(length(manifest)) FROM packs"
+                "SELECT count(*), total(length(manifest) + coalesce(length(cameras), 0)) FROM packs"
             ).fetchone()
             held = not by_hand and (
                 count >= MAX_WAITING_PACKS or size > self.settings.max_mib * MIB
             )
-            statistics = None if held else _statistics(database)
-            statistics = statistics if statistics and statistics.count else None
+            statistics = {} if held else _statistics(database)
+            statistics = {camera: own for camera, own in statistics.items() if own.count}
             manifest = PackManifest(
                 device=device,
                 installation=totals.installation,
                 counter=totals.counter + 1,
                 condition=condition,
-                statistics=statistics,
+                statistics=statistics.get(MAIN_CAMERA),
+            )
+            others = Cameras(
+                statistics={c: own for c, own in statistics.items() if c != MAIN_CAMERA}
             )
             query = "SELECT coalesce(max(number), 0) FROM samples"
             last = totals.packed if held else database.execute(query).fetchone()[0]
             first = 0 if by_hand else totals.packed + 1
-            pack = Pack(manifest, _samples(database, first, last))
+            pack = Pack(manifest, _samples(database, first, last), cameras=others)
             if by_hand:
                 database.execute("DELETE FROM packs WHERE first = 0")
             if not pack.is_empty:
-                row = (pack_name(manifest), first, last, manifest.to_json())
-                database.execute("INSERT INTO packs VALUES (?, ?, ?, ?)", row)
-            if statistics:
-                _save_statistics(database, statistics.restarted())
+                row = (pack_name(manifest), first, last, manifest.to_json(), others.to_json())
+                database.execute("INSERT INTO packs VALUES (?, ?, ?, ?, ?)", row)
+            _save_statistics(database, {name: own.restarted() for name, own in statistics.items()})
             size = 2 * commit_bytes(statistics) if statistics else _COMMIT_BYTES
             totals = self._charged(totals, size)
             _save(database, totals, counter=manifest.counter, packed=max(last, totals.packed))
@@ -199,9 +225,17 @@ class Buffer:
     def waiting_pack(self, name: str) -> Pack:
         """Make a pack again, less any samples that have had to give way to newer ones."""
         with self._transaction() as database:
-            query = "SELECT first, last, manifest FROM packs WHERE name = ?"
-            first, last, manifest = database.execute(query, (name,)).fetchone()
-            return Pack(_parsed(PackManifest, manifest), _samples(database, first, last))
+            query = "SELECT first, last, manifest, cameras FROM packs WHERE name = ?"
+            first, last, manifest, cameras = database.execute(query, (name,)).fetchone()
+            others = _parsed(Cameras, cameras) if cameras else Cameras()
+            samples = _samples(database, first, last)
+            return Pack(_parsed(PackManifest, manifest), samples, cameras=others)
+
+    def forget_camera(self, name: str) -> None:
+        with self._transaction() as database:
+            totals = _totals(database)
+            database.execute("DELETE FROM cameras WHERE name = ?", (name,))
+            _save(database, totals, cameras={c: n for c, n in totals.cameras.items() if c != name})
 
     def acknowledge(self, names: Collection[str]) -> None:
         """Forget the packs that the host has, and their samples."""
@@ -273,21 +307,31 @@ def _save(database: sqlite3.Connection, totals: Totals, **changes: Any) -> None:
     database.execute("REPLACE INTO totals VALUES (1, ?)", (record,))
 
 
-def _statistics(database: sqlite3.Connection) -> Statistics | None:
-    row = database.execute("SELECT record FROM statistics").fetchone()
-    return _parsed(Statistics, row[0]) if row and row[0] else None
+def _statistics(database: sqlite3.Connection) -> dict[str, Statistics]:
+    rows = database.execute("SELECT name, statistics FROM cameras")
+    return {_camera(name): _parsed(Statistics, record) for name, record in rows}
 
 
-def _save_statistics(database: sqlite3.Connection, statistics: Statistics) -> None:
-    database.execute("REPLACE INTO statistics VALUES (1, ?)", (statistics.rounded().to_json(),))
+def _save_statistics(database: sqlite3.Connection, statistics: Mapping[str, Statistics]) -> None:
+    rows = ((camera, own.rounded().to_json()) for camera, own in statistics.items())
+    database.executemany("REPLACE INTO cameras VALUES (?, ?)", rows)
+
+
+def _camera(name: object) -> str:
+    if not (isinstance(name, str) and re.fullmatch(DEVICE_NAME, name)):
+        raise sqlite3.DatabaseError("a camera's name cannot be read")
+    return name
 
 
 def _contents(database: sqlite3.Connection) -> Contents:
     totals, samples = _totals(database), []
-    query = "SELECT number, key, label, role, score, model, cells, length(image) FROM samples"
-    for number, key, label, role, score, model, blob, size in database.execute(query):
+    query = (
+        "SELECT number, key, label, role, score, model, cells, length(image), camera FROM samples"
+    )
+    for number, key, label, role, score, model, blob, size, camera in database.execute(query):
         try:
-            claim, cells = Claim(label, role, float(score)), np.frombuffer(blob, "<i2", CELLS)
+            claim = Claim(label, role, float(score), _camera(camera))
+            cells = np.frombuffer(blob, "<i2", CELLS)
             samples.append(
                 Candidate(key, claim, model, cells, size + OVERHEAD, packed=number <= totals.packed)
             )
@@ -299,25 +343,29 @@ def _contents(database: sqlite3.Connection) -> Contents:
 
 def _replace(database: sqlite3.Connection, before: list[Candidate], selection: Selection) -> None:
     """Delete first, so that the file does not grow past its cap."""
-    numbers = dict(database.execute("SELECT key, number FROM samples"))
-    gone = [(numbers[sample.key],) for sample in set(before) - set(selection.samples)]
+    rows = database.execute("SELECT number, key, camera, label FROM samples")
+    numbers = {(key, (camera, label)): number for number, key, camera, label in rows}
+    gone = [(numbers[old.key, old.claim.pool],) for old in set(before) - set(selection.samples)]
     database.executemany("DELETE FROM samples WHERE number = ?", gone)
     for sample in selection.unwritten():
         claim, cells = sample.claim, sample.cells.astype("<i2").tobytes()
         row = (sample.key, claim.label, claim.role, claim.score, sample.model, cells, sample.image)
         database.execute(
-            "INSERT INTO samples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", (*row, sample.visit)
+            "INSERT INTO samples VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (*row, sample.visit, claim.camera),
         )
 
 
 def _samples(database: sqlite3.Connection, first: int, last: int) -> list[Sample]:
     """Leave out any image, and any visit's name, that the disk has changed."""
     query = (
-        "SELECT key, CAST(image AS BLOB), CAST(coalesce(visit, '') AS BLOB) FROM samples "
+        "SELECT key, CAST(image AS BLOB), CAST(coalesce(visit, '') AS BLOB), camera FROM samples "
         "WHERE number BETWEEN ? AND ?"
     )
     return [
-        Sample(image, visit=visit.decode() if re.fullmatch(VISIT.encode(), visit) else None)
-        for key, image, visit in database.execute(query, (first, last))
+        Sample(
+            image, _camera(camera), visit.decode() if re.fullmatch(VISIT.encode(), visit) else None
+        )
+        for key, image, visit, camera in database.execute(query, (first, last))
         if hashlib.sha256(image).digest() == key
     ]

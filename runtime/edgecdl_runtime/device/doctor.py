@@ -16,11 +16,13 @@ from edgecdl_runtime.device.settings import MIB
 from edgecdl_runtime.device.sync import LOCK, read_index
 from edgecdl_runtime.errors import BackendError, BusyError, EdgecdlError, InputError, first_line
 from edgecdl_runtime.exchange import PACKS
-from edgecdl_runtime.frames.video import is_live
+from edgecdl_runtime.frames.capture import GSTREAMER
+from edgecdl_runtime.frames.sources import check_source, is_live
 from edgecdl_runtime.system.files import sole_writer, write_atomically
+from edgecdl_runtime.system.urls import PIPELINE
 
 _OLDEST = {"onnxruntime": (1, 17), "onnxruntime-gpu": (1, 21), "tensorrt": (10, 3)}
-_PACKAGES = ("edgecdl", "numpy", "pillow", *_OLDEST, "polygraphy", "av")
+_PACKAGES = ("edgecdl", "numpy", "pillow", *_OLDEST, "polygraphy", "av", "paho-mqtt")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ def examine(state: Path, backend: BackendName) -> list[Finding]:
         return [*findings, Finding("state", False, first_line(error))]
     checks = {
         "state": lambda: _state(device),
+        "cameras": lambda: _cameras(device),
         "backend": lambda: _backend(device, backend),
         "disk": lambda: _disk(device),
         "buffer": lambda: _buffer(device),
@@ -75,9 +78,25 @@ def _installed() -> dict[str, str]:
 def _state(device: Device) -> str:
     if (key := device.state / IDENTITY).stat().st_mode & 0o077:
         raise InputError(f"others can read this device's key; run chmod 600 on {key}")
-    if is_live(device.settings.source or "") and "av" not in _installed():
-        raise InputError("its source is a camera, but PyAV is missing; install the `camera` extra")
     return f"{device.enrolment.device}, in {device.state}"
+
+
+def _cameras(device: Device) -> str:
+    cameras, installed = device.settings.all_cameras(), _installed()
+    if device.settings.mqtt and "paho-mqtt" not in installed:
+        raise InputError("it has a broker, but paho-mqtt is missing; install the `camera` extra")
+    for name, camera in cameras.items():
+        try:
+            check_source(camera.source)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        if is_live(camera.source) and "av" not in installed:
+            raise InputError(f"{name} is live, but PyAV is missing; install the `camera` extra")
+        if camera.source.startswith(PIPELINE) and not shutil.which(GSTREAMER):
+            raise InputError(f"{name} is a pipeline; install gstreamer1.0-tools")
+    if problems := [text for own in device.status().cameras.values() for text in own.problems]:
+        raise InputError(f"{'; '.join(problems)}; check the camera, and its URL")
+    return ", ".join(cameras) or "none is configured"
 
 
 def _backend(device: Device, asked: BackendName) -> str:
@@ -109,8 +128,9 @@ def _disk(device: Device) -> str:
 
 
 def _buffer(device: Device) -> str:
-    if (status := device.status()).problems:
-        raise InputError("; ".join(status.problems))
+    status = device.status()
+    if problems := [text for text in status.problems if not text.startswith("camera ")]:
+        raise InputError("; ".join(problems))
     return f"{status.buffer_samples} samples; {status.waiting_packs} packs await a receipt"
 
 

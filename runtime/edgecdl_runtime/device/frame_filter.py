@@ -3,7 +3,8 @@
 import hashlib
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image
@@ -13,11 +14,13 @@ from edgecdl_runtime.device.selection import OVERHEAD, ROLES, Candidate, Claim, 
 from edgecdl_runtime.device.visits import Visits
 from edgecdl_runtime.formats.card import Card
 from edgecdl_runtime.frames.images import Pixels, Region, encode, shrink
+from edgecdl_runtime.frames.regions import Corners
 from edgecdl_runtime.frames.thumbnails import CELLS, Gallery, Thumbnail, alike, is_blank, thumbnail
 from edgecdl_runtime.statistics.gmm import Gmm
 from edgecdl_runtime.statistics.summary import Statistics
 
 _REMEMBERED = 2048  # distinct frames that a later one is compared with
+_BOXES = 1024  # whose last scene is remembered; a detector's are ever new
 _PRIOR = 10  # frames' worth of weight that the bundle has in a class's mean
 
 
@@ -29,6 +32,8 @@ class Classified:
     prediction: Prediction
     classifier: Classifier
     uptime: float
+    camera: str
+    box: Corners | None  # that the picture was cut from
 
     @property
     def memory(self) -> int:
@@ -37,17 +42,27 @@ class Classified:
         return len(picture) if isinstance(picture, bytes) else 4 * picture.width * picture.height
 
 
+@dataclass
+class _Scene:
+    """What a camera, or one box of its frames, showed last."""
+
+    pixels: int | None = None  # their checksum
+    cells: Thumbnail = field(
+        default_factory=lambda: np.zeros(CELLS, np.int16)
+    )  # at the last change
+    label: str = ""
+    visits: Visits = field(default_factory=Visits)
+
+
 class FrameFilter:
-    """For the frames of one model."""
+    """For the frames of one camera and one model."""
 
     def __init__(self, card: Card, samples: Iterable[Candidate]) -> None:
         """It starts out knowing this model's `samples`, so a restart makes no frame new again."""
         self.card = card
         self._labels = {name: number for number, name in enumerate(card.classes)}
         self._seen = Gallery(_REMEMBERED)
-        self._last: Pixels | None = None
-        self._scene, self._label = np.zeros(CELLS, np.int16), ""  # as of the last change
-        self._visits = Visits()
+        self._scene_of = lru_cache(_BOXES)(lambda box: _Scene())
         for sample in samples:
             if sample.model == card.gmm.model:
                 self._seen.add(sample.cells, sample.claim.label)
@@ -58,14 +73,15 @@ class FrameFilter:
         """Return the frames' statistics; `recent` describes the distinct frames before them."""
         blank, frozen, distinct = 0, 0, np.zeros(len(frames), bool)
         for index, frame in enumerate(frames):
+            scene, checksum = self._scene_of(frame.box), zlib.crc32(frame.pixels.data)
             if is_blank(frame.pixels):
                 blank += 1
-                self._visits.end()
-            elif self._last is not None and np.array_equal(frame.pixels, self._last):
+                scene.visits.end()
+            elif checksum == scene.pixels:
                 frozen += 1  # a live sensor has noise, however still its scene
             else:
-                distinct[index] = self._take(frame, selection, recent)
-            self._last = frame.pixels
+                distinct[index] = self._take(frame, scene, selection, recent)
+            scene.pixels = checksum
         model, classes = self.card.gmm.model, len(self.card.classes)
         embeddings = np.stack([frame.prediction.embedding for frame in frames])
         labels = np.array([self._labels[frame.prediction.label] for frame in frames])
@@ -75,15 +91,17 @@ class FrameFilter:
             frames=every, distinct=fresh.counts, blank=blank, frozen=frozen, recent=fresh, peak=0
         )
 
-    def _take(self, frame: Classified, selection: Selection, recent: Gmm | None) -> bool:
+    def _take(
+        self, frame: Classified, scene: _Scene, selection: Selection, recent: Gmm | None
+    ) -> bool:
         """Offer a frame in which something has changed. Return whether it is distinct."""
         cells, label = thumbnail(frame.pixels), frame.prediction.label
-        if label == self._label and alike(cells, self._scene):
+        if label == scene.label and alike(cells, scene.cells):
             return False
         is_new = self._seen.admit(cells, label)
-        visit = self._visits.of(cells, self._scene, frame.uptime, is_new=is_new)
-        self._scene, self._label = cells, label
-        claim = self._claim(frame.prediction, cells, recent)
+        visit = scene.visits.of(cells, scene.cells, frame.uptime, is_new=is_new)
+        scene.cells, scene.label = cells, label
+        claim = self._claim(frame, cells, recent)
         if selection.wants(claim, cells):
             image = encode(shrink(frame.picture, self.card.image_size, frame.region))
             key, size = hashlib.sha256(image).digest(), len(image) + OVERHEAD
@@ -92,13 +110,14 @@ class FrameFilter:
             )
         return is_new
 
-    def _claim(self, prediction: Prediction, cells: Thumbnail, recent: Gmm | None) -> Claim:
+    def _claim(self, frame: Classified, cells: Thumbnail, recent: Gmm | None) -> Claim:
         """A frame's content draws its role. A typical one is near the stream's class mean."""
         draw, turn = divmod(zlib.crc32(cells.tobytes()), len(ROLES))
+        prediction = frame.prediction
         label = self._labels[prediction.label]
         mean = _PRIOR * self.card.gmm.means[label]
         if recent:
             mean = mean + recent.counts[label] * recent.means[label]
         distance = 1 - prediction.embedding @ mean / (np.linalg.norm(mean) + 1e-12)
         scores = (distance, prediction.confidence, draw)
-        return Claim(prediction.label, ROLES[turn], float(scores[turn]))
+        return Claim(prediction.label, ROLES[turn], float(scores[turn]), frame.camera)

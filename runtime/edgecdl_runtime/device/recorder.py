@@ -7,7 +7,7 @@ waits for the disk, and no failure of it reaches one.
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from itertools import groupby
 
 from edgecdl_runtime.device.allowance import seconds_to_earn
@@ -17,7 +17,7 @@ from edgecdl_runtime.device.selection import Selection
 from edgecdl_runtime.device.settings import MIB
 from edgecdl_runtime.errors import EdgecdlError, first_line
 from edgecdl_runtime.statistics.drift import drift
-from edgecdl_runtime.statistics.summary import Statistics
+from edgecdl_runtime.statistics.summary import Statistics, joined
 
 _log = logging.getLogger(__name__)
 
@@ -35,11 +35,11 @@ class Recorder:
         self._buffer = buffer
         self._waiting: deque[Classified] = deque()
         self._sifting, self._committing = threading.Lock(), threading.Lock()
-        self._filter: FrameFilter | None = None
+        self._filters: dict[str, FrameFilter] = {}  # by camera, as are the three after the next
         self._selection = Selection(buffer.settings)
-        self._whole: Statistics | None = None  # the buffer's, and then the unsaved ones
-        self._unsaved: Statistics | None = None
-        self._frames, self._backend = 0, ""  # of the unsaved ones
+        self._whole: dict[str, Statistics] = {}  # the buffer's, and then the unsaved ones
+        self._unsaved: dict[str, Statistics] = {}
+        self._frames, self._backend = Counter[str](), ""  # that are not counted yet
         self._pause, self._due = _FIRST_PAUSE, 0.0
 
     def resume(self) -> None:
@@ -57,11 +57,11 @@ class Recorder:
         self._waiting.append(frame)
         count = len(self._waiting)
         if count >= _MAX_WAITING or count * frame.memory >= _MAX_WAITING_BYTES:
-            self._sift()
+            self.sift()
 
     def tick(self) -> None:
-        self._sift()
-        if (unsaved := self._unsaved) and time.monotonic() >= self._due:
+        self.sift()
+        if (unsaved := dict(self._unsaved)) and time.monotonic() >= self._due:
             self.commit()
             affordable = seconds_to_earn(commit_bytes(unsaved), self._buffer.settings)
             self._pause = min(2 * self._pause, max(_LONGEST_PAUSE, affordable / _ROUTINE_SHARE))
@@ -69,13 +69,13 @@ class Recorder:
 
     def commit(self, share: float = ROUTINE) -> None:
         """Write what has been gathered. If that fails, it stays in memory for the next time."""
-        self._sift()
+        self.sift()
         with self._committing:
             with self._sifting:
                 statistics, frames = self._unsaved, self._frames
                 offered = self._selection.unwritten()
-                self._unsaved, self._frames = None, 0
-            if statistics is None:
+                self._unsaved, self._frames = {}, Counter()
+            if not statistics:
                 return
             try:
                 done = self._buffer.add(offered, statistics, frames, self._backend, share)
@@ -85,32 +85,36 @@ class Recorder:
                 self._note(error)
             with self._sifting:
                 if not (done and done.with_statistics):
-                    self._unsaved = self._unsaved.after(statistics) if self._unsaved else statistics
+                    self._unsaved = joined(self._unsaved, statistics)
                 if done:
                     self._follow(done.contents, {sample.key for sample in offered})
                 else:
                     self._frames += frames
 
-    def _sift(self) -> None:
+    def sift(self) -> None:
         with self._sifting:
-            frames = [self._waiting.popleft() for _ in range(len(self._waiting))]
-            for _, group in groupby(frames, lambda frame: frame.classifier):
-                run = list(group)
-                for start in range(0, len(run), _BATCH):
-                    self._sift_batch(run[start : start + _BATCH])
+            cameras = defaultdict(list)
+            for frame in [self._waiting.popleft() for _ in range(len(self._waiting))]:
+                cameras[frame.camera].append(frame)
+            for frames in cameras.values():
+                for _, group in groupby(frames, lambda frame: frame.classifier):
+                    run = list(group)
+                    for start in range(0, len(run), _BATCH):
+                        self._sift_batch(run[start : start + _BATCH])
 
     def _sift_batch(self, frames: list[Classified]) -> None:
-        card = frames[0].classifier.card
-        if self._filter is None or self._filter.card is not card:
-            self._filter = FrameFilter(card, self._selection.samples)
-        earlier = self._whole if self._whole and self._whole.model == card.gmm.model else None
-        batch = self._filter.sift(frames, self._selection, earlier.recent if earlier else None)
-        self._whole = batch.after(earlier)
-        batch = batch.model_copy(
-            update={"peak": drift(self._whole.recent, card.gmm, card.covariance)}
-        )
-        self._unsaved = batch.after(self._unsaved)
-        self._frames, self._backend = self._frames + len(frames), frames[0].classifier.backend.name
+        card, camera = frames[0].classifier.card, frames[0].camera
+        if camera not in self._filters or self._filters[camera].card is not card:
+            own = (sample for sample in self._selection.samples if sample.claim.camera == camera)
+            self._filters[camera] = FrameFilter(card, own)
+        earlier = self._whole.get(camera)
+        recent = earlier.recent if earlier and earlier.model == card.gmm.model else None
+        batch = self._filters[camera].sift(frames, self._selection, recent)
+        self._whole[camera] = whole = batch.after(earlier)
+        batch = batch.model_copy(update={"peak": drift(whole.recent, card.gmm, card.covariance)})
+        self._unsaved[camera] = batch.after(self._unsaved.get(camera))
+        self._frames[camera] += len(frames)
+        self._backend = frames[0].classifier.backend.name
 
     def _follow(self, contents: Contents, settled: set[bytes]) -> None:
         """Take the buffer's word for what it holds: other processes write to it too."""
@@ -118,8 +122,7 @@ class Recorder:
         self._selection = Selection(self._buffer.settings, contents.samples)
         for sample in later:
             self._selection.offer(sample)
-        saved = contents.statistics
-        self._whole = self._unsaved.after(saved) if self._unsaved else saved
+        self._whole = joined(self._unsaved, contents.statistics)
 
     def _note(self, error: Exception) -> None:
         if (problem := first_line(error)) != self.problem:

@@ -4,11 +4,14 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
+
+from PIL import Image
 
 from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.classifier import Classifier, Prediction
@@ -16,19 +19,21 @@ from edgecdl_runtime.device import sync
 from edgecdl_runtime.device.background import Repeater
 from edgecdl_runtime.device.buffer import AT_EXIT, ON_REQUEST, Buffer
 from edgecdl_runtime.device.frame_filter import Classified
+from edgecdl_runtime.device.health import Health
 from edgecdl_runtime.device.identity import create_identity, read_identity, trust
 from edgecdl_runtime.device.probation import COMPARED, Proof, compare
 from edgecdl_runtime.device.recorder import Recorder
 from edgecdl_runtime.device.running import Running
-from edgecdl_runtime.device.settings import Settings
+from edgecdl_runtime.device.settings import Settings, camera_name
 from edgecdl_runtime.device.status import Status, describe, inspect
 from edgecdl_runtime.device.updates import Loaded, Updates
 from edgecdl_runtime.errors import BackendError, EdgecdlError, FormatError, InputError, first_line
 from edgecdl_runtime.exchange import Exchange, absolute, bundle_path
 from edgecdl_runtime.formats.enrolment import Enrolment
 from edgecdl_runtime.formats.notices import bars
-from edgecdl_runtime.formats.pack import Condition, Installed, Pack
-from edgecdl_runtime.frames.images import Color, Picture, detach
+from edgecdl_runtime.formats.pack import MAIN_CAMERA, MAX_CAMERAS, Condition, Installed, Pack
+from edgecdl_runtime.frames.images import WHOLE, Color, Picture, Region, detach, upright
+from edgecdl_runtime.frames.regions import Box, Corners, corners
 from edgecdl_runtime.system.files import (
     PathLike,
     check_output,
@@ -52,6 +57,7 @@ class Device:
         self.settings = Settings.of(self.state)
         self._updates = Updates(self.state, backend)
         self._buffer = Buffer(self.state, self.settings)
+        self._cameras = {MAIN_CAMERA, *self.settings.all_cameras()}
         self._begin()
         _DEVICES.add(self)
 
@@ -76,16 +82,36 @@ class Device:
         """The model that is running now."""
         return self._running.get().classifier
 
-    def predict(self, frame: Picture, color: Color = "rgb") -> Prediction:
+    def predict(
+        self, frame: Picture, color: Color = "rgb", *, camera: str | None = None
+    ) -> Prediction:
         """Classify a frame as `Classifier.predict` does, and offer it to the buffer."""
-        picture, region = detach(frame, color), self.settings.region
-        classifier, pixels, prediction = self._running.classify(picture, region)
-        if self._stop is None:
-            self._start()
-        self._recorder.offer(
-            Classified(picture, region, pixels, prediction, classifier, time.monotonic())
+        camera = self._camera(camera)
+        region = self.settings.region if camera == MAIN_CAMERA else WHOLE
+        return self._classify([detach(frame, color)], region, camera, [None])[0]
+
+    def predict_regions(
+        self,
+        frame: Picture,
+        boxes: Iterable[Box],
+        color: Color = "rgb",
+        *,
+        camera: str | None = None,
+    ) -> list[Prediction]:
+        """Classify boxes as `Classifier.predict_regions` does, and offer each to the buffer."""
+        camera, image = self._camera(camera), upright(frame, color)
+        places = [corners(box, image.size) for box in boxes]
+        return (
+            self._classify(list(map(image.crop, places)), WHOLE, camera, places) if places else []
         )
-        return prediction
+
+    def failure(self) -> str | None:
+        """Return why the model fails in this process, if it keeps failing."""
+        return self._running.failure()
+
+    def sift(self) -> None:
+        """Do now, in this thread, what the frames so far leave to do in the background."""
+        self._recorder.sift()
 
     def flush(self) -> None:
         """Commit the frames classified so far. If that fails, `status` says why."""
@@ -108,7 +134,10 @@ class Device:
             None, [self._recorder.problem, *self._running.problems, self._updates.failure()]
         )
         changes = self._updates.probation.proof(loaded.release).changes if loaded else {}
-        return describe(self._name, loaded, contents, problems, changes)
+        health = Health.of(self.state)
+        problems += filter(None, [self.failure(), *health.others])
+        troubles = {name: health.cameras.get(name) for name in self.settings.all_cameras()}
+        return describe(self._name, loaded, contents, problems, changes, troubles)
 
     def install(self, bundle_file: PathLike) -> Loaded:
         return self._install(read_file(Path(bundle_file), "an .edgecdl bundle"), str(bundle_file))
@@ -122,8 +151,7 @@ class Device:
         check_output(Path(output))
         if Path(output).exists():
             raise InputError(f"{output} exists, and may hold samples not yet used; name a new file")
-        condition, installed = self._condition([])
-        pack = replace(self._buffer.seal(self._name, condition, by_hand=True), installed=installed)
+        pack = self._seal([], by_hand=True)
         write_atomically(Path(output), pack.to_bytes(self.enrolment))
         return pack
 
@@ -139,8 +167,37 @@ class Device:
                 installed = self._update(opened)
             except (FormatError, BackendError, OSError) as error:
                 problems.append(first_line(error))
-            sent = sync.upload(opened, self.enrolment, self._buffer, *self._condition(problems))
+            sent = sync.upload(opened, self.enrolment, self._buffer, partial(self._seal, problems))
         return sync.Synced(installed, len(sent), sum(sent), problems)
+
+    def _camera(self, name: str | None) -> str:
+        if (name := MAIN_CAMERA if name is None else camera_name(name)) not in self._cameras:
+            with suppress(EdgecdlError, OSError):  # those of earlier runs count too
+                self._cameras |= set(self._buffer.contents().totals.cameras)
+            if len(self._cameras - {name}) >= MAX_CAMERAS:
+                raise InputError(
+                    f"a device has up to {MAX_CAMERAS} cameras, and {name} is one more; use "
+                    "`edgecdl device camera remove` for those that are gone"
+                )
+            self._cameras.add(name)
+        return name
+
+    def _classify(
+        self,
+        pictures: Sequence[bytes | Image.Image],
+        region: Region,
+        camera: str,
+        boxes: Sequence[Corners | None],
+    ) -> list[Prediction]:
+        classifier, prepared, predictions = self._running.classify(pictures, region)
+        if self._stop is None:
+            self._start()
+        now = time.monotonic()
+        for picture, pixels, found, box in zip(pictures, prepared, predictions, boxes, strict=True):
+            self._recorder.offer(
+                Classified(picture, region, pixels, found, classifier, now, camera, box)
+            )
+        return predictions
 
     def _update(self, exchange: Exchange) -> int | None:
         signed = sync.read_index(exchange, self.enrolment)
@@ -168,7 +225,7 @@ class Device:
 
         return self._running.switch(lambda: self._updates.install(data, origin, examine))
 
-    def _condition(self, problems: list[str]) -> tuple[Condition, Installed]:
+    def _seal(self, problems: list[str], *, by_hand: bool = False) -> Pack:
         self.flush()
         status, loaded = self.status(), self._running.loaded
         condition = Condition(
@@ -177,11 +234,14 @@ class Device:
             backend=self._buffer.contents().totals.backend or status.backend,
             problems=list(dict.fromkeys([*problems, *status.problems])),
         )
-        model, key = (
-            loaded.classifier.card.gmm.model if loaded else None,
-            self.enrolment.project_key,
+        installed = Installed(
+            model=loaded.classifier.card.gmm.model if loaded else None,
+            project_key=self.enrolment.project_key,
+            changes=status.changes,
         )
-        return condition, Installed(model=model, project_key=key, changes=status.changes)
+        pack = self._buffer.seal(self._name, condition, by_hand=by_hand)
+        cameras = pack.cameras.model_copy(update={"names": list(status.cameras)})
+        return replace(pack, installed=installed, cameras=cameras)
 
     def _begin(self) -> None:
         """Make what belongs to one process: no thread, lock or GPU context outlasts a fork."""

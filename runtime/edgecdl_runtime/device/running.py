@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from edgecdl_runtime.classifier import Classifier, Prediction
@@ -15,6 +15,7 @@ from edgecdl_runtime.frames.images import Picture, Pixels, Region, prepare
 
 _log = logging.getLogger(__name__)
 SECONDS_TO_RETRY = 600  # a release that did not load, perhaps for lack of memory
+_SECONDS_FAILING = 30  # since the last failure; a server that is not ready gets no frame to try
 
 
 class Running:
@@ -27,6 +28,7 @@ class Running:
         self._stamp: object = None
         self._retry_at = self._give_up_at = 0.0
         self._failed: deque[bool] = deque(maxlen=FRAMES)  # the release's latest frames
+        self._failure = "", 0.0  # the last, and when
         self._watch: Watch | None = None  # while the release is on probation
         self._lock = threading.Lock()
 
@@ -38,26 +40,35 @@ class Running:
             or "no model is installed; run `edgecdl device sync` or `edgecdl device install BUNDLE`"
         )
 
-    def classify(self, picture: Picture, region: Region) -> tuple[Classifier, Pixels, Prediction]:
+    def classify(
+        self, pictures: Sequence[Picture], region: Region
+    ) -> tuple[Classifier, list[Pixels], list[Prediction]]:
         """A release that keeps failing gives way to the one before, which then answers."""
         loaded, watch = self.get(), self._watch
-        pixels = prepare(picture, loaded.classifier.card.image_size, region=region)
+        pixels = _prepared(pictures, region, loaded.classifier)
         if watch:
             watch.begin_frame()
         try:
-            prediction = loaded.classifier.classify(pixels)
+            predictions = loaded.classifier.classify(pixels)
         except EdgecdlError as error:
             self._failed.append(True)
+            self._failure = str(error), time.monotonic()
             with self._lock:
                 if self.loaded is loaded and self._failed.count(True) >= FAILURES:
-                    self._give_up(loaded.release, str(error), partial(_try, picture, region))
+                    self._give_up(loaded.release, str(error), partial(_try, pictures, region))
             if self.loaded is loaded:
                 raise
-            return self.classify(picture, region)
+            return self.classify(pictures, region)
         self._failed.append(False)
         if watch and watch.succeed() and self._watch is watch:
             self._watch = None
-        return loaded.classifier, pixels, prediction
+        return loaded.classifier, pixels, predictions
+
+    def failure(self) -> str | None:
+        """Return why the model fails, while it has failed on all of its latest frames."""
+        (cause, when), latest = self._failure, list(self._failed)[-FAILURES:]
+        is_failing = sum(latest) == FAILURES and time.monotonic() - when < _SECONDS_FAILING
+        return f"the model keeps failing: {cause}" if is_failing else None
 
     def refresh(self) -> Loaded | None:
         """Take up what another process has installed or rolled back to."""
@@ -109,5 +120,9 @@ class Running:
         return problems
 
 
-def _try(picture: Picture, region: Region, classifier: Classifier) -> Prediction:
-    return classifier.classify(prepare(picture, classifier.card.image_size, region=region))
+def _prepared(pictures: Sequence[Picture], region: Region, classifier: Classifier) -> list[Pixels]:
+    return [prepare(picture, classifier.card.image_size, region=region) for picture in pictures]
+
+
+def _try(pictures: Sequence[Picture], region: Region, classifier: Classifier) -> None:
+    classifier.classify(_prepared(pictures, region, classifier))

@@ -2,19 +2,21 @@
 
 Invariants:
 
-- It is within its caps, and holds no two near-duplicates.
+- It is within its caps, and holds no two near-duplicates from one camera.
 - Room is made from samples that a pack already holds, oldest first, and then from the largest
-  predicted class. So no class loses a sample while another has more.
+  predicted class of the largest camera. So no camera loses a sample while another has more, and
+  no class while another of its camera has.
 - A class is shared equally by three roles, and in each the lowest scores stay.
 """
 
 from bisect import insort
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 
 from edgecdl_runtime.device.settings import MIB, Settings
+from edgecdl_runtime.formats.pack import MAIN_CAMERA
 from edgecdl_runtime.frames.thumbnails import Gallery, Thumbnail
 
 ROLES = ("typical", "uncertain", "random")
@@ -28,10 +30,15 @@ class Claim:
     label: str  # as predicted
     role: str
     score: float
+    camera: str = MAIN_CAMERA
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:
             raise ValueError(f"there is no role {self.role!r}")
+
+    @property
+    def pool(self) -> tuple[str, str]:
+        return self.camera, self.label
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +62,10 @@ class Selection:
         self._gallery = Gallery(settings.max_samples + 1)
         self._places: dict[Candidate, int] = {}
         self._packed: deque[Candidate] = deque()
-        self._pools: dict[str, dict[str, list[Candidate]]] = defaultdict(
+        self._pools: dict[tuple[str, str], dict[str, list[Candidate]]] = defaultdict(
             lambda: {role: [] for role in ROLES}
         )
-        self._counts: dict[str, int] = defaultdict(int)
+        self._counts: dict[str, Counter[str]] = defaultdict(Counter)  # by camera and class
         self.bytes = 0
         for sample in samples:
             self._add(sample)
@@ -72,44 +79,51 @@ class Selection:
         count = len(self._places)
         full = count >= self._max_samples or self.bytes * (1 + 1 / max(count, 1)) > self._max_bytes
         if full and not self._packed:
-            pools = self._pools[claim.label]
+            pools, counts = self._pools[claim.pool], self._counts[claim.camera]
             pool = pools[claim.role]
-            in_largest_class = self._counts[claim.label] + 1 >= max(self._counts.values())
+            in_largest_camera = counts.total() + 1 >= max(map(Counter.total, self._counts.values()))
+            in_largest_class = counts[claim.label] + 1 >= max(counts.values(), default=0)
             in_largest_role = len(pool) + 1 >= max(map(len, pools.values()))
             is_worst = not pool or claim.score >= pool[-1].claim.score
-            if in_largest_class and in_largest_role and is_worst:
+            if in_largest_camera and in_largest_class and in_largest_role and is_worst:
                 return False
-        return not self._gallery.has(cells, claim.label)
+        return not self._gallery.has(cells, claim.pool)
 
     def offer(self, sample: Candidate) -> None:
         if sample.size <= self._max_bytes and self.wants(sample.claim, sample.cells):
             self._add(sample)
 
     def unwritten(self) -> list[Candidate]:
-        """Return the samples that still have their images, with the classes taking turns."""
-        classes: dict[str, list[Candidate]] = defaultdict(list)
+        """Return the samples that still have their images. Cameras and classes take turns."""
+        cameras: dict[str, dict[str, list[Candidate]]] = defaultdict(lambda: defaultdict(list))
         for sample in self._places:
             if sample.image is not None:
-                classes[sample.claim.label].append(sample)
-        return [sample for sample in chain(*zip_longest(*classes.values())) if sample]
+                cameras[sample.claim.camera][sample.claim.label].append(sample)
+        return _in_turn(_in_turn(classes.values()) for classes in cameras.values())
 
     def _add(self, sample: Candidate) -> None:
         claim = sample.claim
-        self._places[sample] = self._gallery.add(sample.cells, claim.label)
+        self._places[sample] = self._gallery.add(sample.cells, claim.pool)
         self.bytes += sample.size
         if sample.packed:
             self._packed.append(sample)
         else:
-            insort(self._pools[claim.label][claim.role], sample, key=lambda kept: kept.claim.score)
-            self._counts[claim.label] += 1
+            insort(self._pools[claim.pool][claim.role], sample, key=lambda kept: kept.claim.score)
+            self._counts[claim.camera][claim.label] += 1
         while len(self._places) > self._max_samples or self.bytes > self._max_bytes:
             gone = self._packed.popleft() if self._packed else self._pop_worst(claim)
             self._gallery.remove(self._places.pop(gone))
             self.bytes -= gone.size
 
     def _pop_worst(self, newest: Claim) -> Candidate:
-        """Ties go against the newest sample's class and role, or others would swap without end."""
-        label = max(self._counts, key=lambda name: (self._counts[name], name == newest.label))
-        pools = self._pools[label]
-        self._counts[label] -= 1
+        """Ties go against the newest sample's own, or others would swap without end."""
+        every = self._counts
+        camera = max(every, key=lambda name: (every[name].total(), name == newest.camera))
+        label = max(every[camera], key=lambda name: (every[camera][name], name == newest.label))
+        pools = self._pools[camera, label]
+        every[camera][label] -= 1
         return pools[max(pools, key=lambda role: (len(pools[role]), role == newest.role))].pop()
+
+
+def _in_turn(queues: Iterable[list[Candidate]]) -> list[Candidate]:
+    return [sample for sample in chain(*zip_longest(*queues)) if sample]

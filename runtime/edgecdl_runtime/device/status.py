@@ -1,15 +1,26 @@
 """How a device is doing."""
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgecdl_runtime.classifier import Classifier
 from edgecdl_runtime.device.buffer import LEFT_FREE, MAX_WAITING_PACKS, Buffer, Contents, Totals
 from edgecdl_runtime.device.settings import MIB
 from edgecdl_runtime.device.updates import Loaded
 from edgecdl_runtime.errors import EdgecdlError, first_line
 from edgecdl_runtime.formats.pack import Change
 from edgecdl_runtime.statistics.drift import drift
+
+
+@dataclass(frozen=True)
+class CameraStatus:
+    frames: int  # each region of a frame counts
+    buffer_samples: int
+    drift: float  # of the latest distinct frames; above 1 is an alarm
+    drifted: bool  # now, or at any time since the last pack
+    problems: list[str]
 
 
 @dataclass(frozen=True)
@@ -23,10 +34,11 @@ class Status:
     buffer_samples: int
     buffer_bytes: int
     waiting_packs: int
-    drift: float  # of the latest distinct frames; above 1 is an alarm
-    drifted: bool  # now, or at any time since the last pack
-    problems: list[str]
+    drift: float  # the highest of any camera
+    drifted: bool
+    problems: list[str]  # its cameras' too
     changes: dict[str, Change]  # by camera: the answers that this release changed when it came
+    cameras: dict[str, CameraStatus]
 
 
 def describe(
@@ -35,12 +47,15 @@ def describe(
     contents: Contents,
     problems: list[str],
     changes: dict[str, Change],
+    troubles: Mapping[str, str | None],
 ) -> Status:
-    classifier, statistics = loaded.classifier if loaded else None, contents.statistics
-    now = peak = 0.0
-    if classifier and statistics and statistics.model == classifier.card.gmm.model:
-        now = drift(statistics.recent, classifier.card.gmm, classifier.card.covariance)
-        peak = statistics.peak
+    """`troubles` has each camera that is configured, and its problem if it has one."""
+    classifier = loaded.classifier if loaded else None
+    cameras = {
+        name: _camera(name, classifier, contents, troubles.get(name))
+        for name in {**troubles, **contents.totals.cameras}
+    }
+    problems = [*problems, *(f"camera {name}: {text}" for name, text in troubles.items() if text)]
     return Status(
         device=device,
         version=classifier.card.version if classifier else None,
@@ -51,16 +66,33 @@ def describe(
         buffer_samples=len(contents.samples),
         buffer_bytes=sum(sample.size for sample in contents.samples),
         waiting_packs=len(contents.waiting),
-        drift=round(now, 3),
-        drifted=max(now, peak) > 1,
+        drift=max((camera.drift for camera in cameras.values()), default=0.0),
+        drifted=any(camera.drifted for camera in cameras.values()),
         problems=list(dict.fromkeys(problems)),
         changes=changes,
+        cameras=cameras,
+    )
+
+
+def _camera(
+    name: str, classifier: Classifier | None, contents: Contents, problem: str | None
+) -> CameraStatus:
+    statistics, now, peak = contents.statistics.get(name), 0.0, 0.0
+    if classifier and statistics and statistics.model == classifier.card.gmm.model:
+        now = drift(statistics.recent, classifier.card.gmm, classifier.card.covariance)
+        peak = statistics.peak
+    return CameraStatus(
+        frames=contents.totals.cameras.get(name, 0),
+        buffer_samples=sum(sample.claim.camera == name for sample in contents.samples),
+        drift=round(now, 3),
+        drifted=max(now, peak) > 1,
+        problems=[problem] if problem else [],
     )
 
 
 def inspect(state: Path, buffer: Buffer, *, thorough: bool) -> tuple[Contents, list[str]]:
     """Return what the buffer holds, and what is wrong with it or with its disk."""
-    contents, problems = Contents(Totals(), [], []), []
+    contents, problems = Contents(Totals(), [], [], {}), []
     try:
         if thorough:
             buffer.check()

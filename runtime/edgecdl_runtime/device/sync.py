@@ -1,7 +1,8 @@
 """A device's side of the exchange: bundles come down, and packs go up until they are received."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from edgecdl_runtime.device.buffer import Buffer
 from edgecdl_runtime.errors import ExchangeError, FormatError
@@ -10,7 +11,7 @@ from edgecdl_runtime.formats import notices, pack
 from edgecdl_runtime.formats.bundle import Bundle
 from edgecdl_runtime.formats.enrolment import Enrolment
 from edgecdl_runtime.formats.notices import Index, Offer, Receipt, SignedIndex, Terms
-from edgecdl_runtime.formats.pack import Condition, Installed, pack_name
+from edgecdl_runtime.formats.pack import pack_name
 from edgecdl_runtime.system.files import MAX_FILE_BYTES, sha256
 
 LOCK = "sync.lock"
@@ -53,11 +54,7 @@ def download_again(exchange: Exchange, release: int) -> bytes:
 
 
 def upload(
-    exchange: Exchange,
-    enrolment: Enrolment,
-    buffer: Buffer,
-    condition: Condition,
-    installed: Installed,
+    exchange: Exchange, enrolment: Enrolment, buffer: Buffer, seal: Callable[[], pack.Pack]
 ) -> list[int]:
     """Send a new pack, and any that went astray. Return the number of samples in each."""
     device = enrolment.device
@@ -79,7 +76,7 @@ def upload(
         for name in contents.waiting
         if name not in there
     ]
-    new = replace(buffer.seal(device, condition, by_hand=False), installed=installed)
+    new = seal()
     sent.append(send(new, resent=False))
     # A host that is another user may not be allowed to remove what it has taken.
     for name in there & (received if new.is_empty else {*received, _CONDITION}):

@@ -7,7 +7,7 @@ can read it; a stolen device cannot open even its own packs. Samples carry no pr
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from nacl.exceptions import CryptoError
@@ -24,9 +24,10 @@ from edgecdl_runtime.system.records import Key, Record, Stored
 MAGIC = b"edgecdl pack\n"
 SUFFIX = ".pack"
 MAX_BYTES = 640 * 2**20  # the largest buffer, and its statistics
-MAIN_CAMERA = "main"  # a device's only one
+MAIN_CAMERA = "main"  # of a device that names none
+MAX_CAMERAS = 64
 VISIT = "[0-9a-f]{16}"
-_INSTALLED = "installed.json"
+_INSTALLED, _CAMERAS = "installed.json", "cameras.json"
 _SAMPLES = "samples/"
 _ORIGIN = re.compile(rf"{_SAMPLES}({DEVICE_NAME})/(?:({VISIT})/)?\d+\.jpg")
 
@@ -61,6 +62,17 @@ class Installed(Stored):
     changes: dict[DeviceName, Change]  # by camera
 
 
+class Cameras(Stored):
+    """The statistics of all but the main camera, in a member of their own for the same reason."""
+
+    names: list[DeviceName] | None = Field(
+        default=None, max_length=4 * MAX_CAMERAS
+    )  # all that it has
+    statistics: dict[DeviceName, Statistics] = Field(
+        default_factory=dict, max_length=4 * MAX_CAMERAS
+    )
+
+
 class PackManifest(Stored):
     """A pack is identified by device, installation and counter, never by time."""
 
@@ -68,7 +80,7 @@ class PackManifest(Stored):
     installation: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
     counter: _Count
     condition: Condition
-    statistics: Statistics | None  # since the pack before
+    statistics: Statistics | None  # of the main camera, since the pack before
 
 
 def pack_name(manifest: PackManifest) -> str:
@@ -88,16 +100,23 @@ class Pack:
     manifest: PackManifest
     samples: list[Sample]
     installed: Installed | None = None
+    cameras: Cameras = field(default_factory=Cameras)
+
+    @property
+    def statistics(self) -> dict[str, Statistics]:
+        """Return those of each camera that had frames."""
+        every = {MAIN_CAMERA: self.manifest.statistics, **self.cameras.statistics}
+        return {camera: own for camera, own in every.items() if own and own.count}
 
     @property
     def is_empty(self) -> bool:
         """Whether it tells only the device's condition, and so needs no receipt."""
-        statistics = self.manifest.statistics
-        return not self.samples and not (statistics and statistics.count)
+        return not self.samples and not self.statistics
 
     def to_bytes(self, enrolment: Enrolment) -> bytes:
         members = {_name(sample, index): sample.image for index, sample in enumerate(self.samples)}
         members[MANIFEST] = self.manifest.to_json()
+        members[_CAMERAS] = self.cameras.to_json()
         if self.installed:
             members[_INSTALLED] = self.installed.to_json()
         project = VerifyKey(bytes.fromhex(enrolment.project_key)).to_curve25519_public_key()
@@ -123,8 +142,13 @@ class Pack:
             )
         names = [name for name in archive.members if name.startswith(_SAMPLES)]
         samples = [_sample(name, archive.members[name]) for name in names]
-        installed = archive.members.get(_INSTALLED)
-        return cls(manifest, samples, Installed.from_json(installed, origin) if installed else None)
+        installed, cameras = map(archive.members.get, (_INSTALLED, _CAMERAS))
+        return cls(
+            manifest,
+            samples,
+            Installed.from_json(installed, origin) if installed else None,
+            Cameras.from_json(cameras, origin) if cameras else Cameras(),
+        )
 
 
 def _unsealed(box: bytes, origin: str, keys: Sequence[SigningKey]) -> bytes:

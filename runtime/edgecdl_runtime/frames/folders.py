@@ -8,7 +8,9 @@ from edgecdl_runtime.frames.images import SUFFIXES
 
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".mts", ".wmv"}
-    | {".h264", ".264", ".h265", ".265", ".mjpeg", ".mjpg"}
+    | {".3gp", ".3g2", ".qt", ".f4v", ".flv", ".ogv", ".m2ts", ".m2v", ".vob", ".asf", ".mxf"}
+    | {".nut", ".ivf", ".dv", ".dav", ".y4m", ".divx"}
+    | {".h264", ".264", ".avc", ".h265", ".265", ".hevc", ".obu", ".mjpeg", ".mjpg"}
 )
 _SYSTEM_FOLDERS = frozenset(
     {"__macosx", "lost+found", "system volume information", "@eadir"}

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
@@ -42,6 +42,8 @@ _TURNS = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_ANIMATED = (".gif", ".webp", ".png")
+_UNTIMED_MS = 100  # of a frame that does not tell, as in browsers
 _CHANNELS = (1, 3, 4)
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
 SUFFIXES = frozenset(
@@ -85,6 +87,37 @@ def detach(picture: Picture, color: Color = "rgb") -> bytes | Image.Image:
     return copy
 
 
+def upright(picture: Picture, color: Color = "rgb") -> Image.Image:
+    """Return it at its full size, in RGB."""
+    with _decoded(picture, MAX_PIXELS, color, WHOLE) as image:
+        opaque = _opaque(image.copy() if image.info else image)
+    opaque.info = {}  # or a tag would turn it again
+    return opaque
+
+
+def box_of(region: Region, size: tuple[int, int]) -> tuple[int, int, int, int]:
+    """Return a region's box in a frame of this size, widened to whole pixels."""
+    left, top, right, bottom = (
+        round(share * side, 6) for share, side in zip(region, size * 2, strict=True)
+    )
+    return int(left), int(top), math.ceil(right), math.ceil(bottom)
+
+
+def is_animation(path: Path) -> bool:
+    if path.suffix.lower() in _ANIMATED and path.is_file():
+        with suppress(ImageError), _opened(path, MAX_PIXELS) as image:
+            return bool(getattr(image, "is_animated", False))
+    return False
+
+
+def animation_frames(path: Path) -> Iterator[tuple[Pixels, float]]:
+    """Yield each frame, and its seconds."""
+    with _opened(path, MAX_PIXELS) as image:
+        for frame in ImageSequence.Iterator(image):
+            pixels = np.array(_opaque(_cut(_upright(frame), WHOLE)))
+            yield pixels, (frame.info.get("duration") or _UNTIMED_MS) / 1000
+
+
 def read_image(file: str | os.PathLike[str] | bytes) -> bytes:
     """Return an image file's bytes. Any other file is refused by its header, before it is read."""
     if isinstance(file, bytes):
@@ -125,10 +158,10 @@ def _check(picture: object, color: str) -> None:
         )
 
 
-def check_size(data: bytes, limit: int) -> None:
-    """Refuse an encoded image that has more than `limit` pixels, from its header alone."""
-    with _opened(data, limit):
-        pass
+def size_of(data: bytes, limit: int) -> tuple[int, int]:
+    """Read an encoded image's size from its header. Refuse one of over `limit` pixels."""
+    with _opened(data, limit) as image:
+        return image.size
 
 
 @contextmanager
@@ -220,15 +253,18 @@ def _misfit(array: NDArray[Any]) -> str | None:
 
 def _cut(image: Image.Image, region: Region) -> Image.Image:
     if region != WHOLE:
-        left, top, right, bottom = np.multiply(region, image.size * 2)
-        image = image.crop((int(left), int(top), math.ceil(right), math.ceil(bottom)))
+        image = image.crop(box_of(region, image.size))
     mode = "RGBA" if image.has_transparency_data else "RGB"
     return image if image.mode == mode else image.convert(mode)
 
 
 def _resize(image: Image.Image, shape: tuple[int, int], reducing_gap: float) -> Pixels:
     """Whole blocks of pixels are averaged first, down to `reducing_gap` times the `shape`."""
-    image = image.resize(shape, Image.Resampling.BILINEAR, reducing_gap=reducing_gap)
-    if image.mode == "RGBA":
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-    return np.array(image)
+    resized = image.resize(shape, Image.Resampling.BILINEAR, reducing_gap=reducing_gap)
+    return np.array(_opaque(resized))
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    if image.mode != "RGBA":
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")

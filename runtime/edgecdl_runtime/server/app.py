@@ -2,21 +2,21 @@
 
 import hmac
 import ipaddress
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 from flask import Blueprint, Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
-from edgecdl_runtime.classifier import Prediction
 from edgecdl_runtime.device import Device
 from edgecdl_runtime.errors import EdgecdlError, InputError
-from edgecdl_runtime.frames.images import Picture, check_size
+from edgecdl_runtime.frames.images import Picture
 from edgecdl_runtime.server import protocol
+from edgecdl_runtime.server.lanes import Lanes
 from edgecdl_runtime.server.metrics import Metrics
 
 MAX_BODY = 64 * 2**20
-_MAX_PIXELS = 50_000_000  # or a few small files could fill a device's memory
 _HEALTH = ("/v2/health/live", "/v2/health/ready")
 
 
@@ -34,11 +34,12 @@ def make_app(device: Device, token: str | None) -> Flask:
     app.register_error_handler(HTTPException, _refusal)
     app.register_error_handler(InputError, lambda error: ({"error": str(error)}, 400))
     app.register_error_handler(EdgecdlError, lambda error: ({"error": str(error)}, 503))
-    app.register_blueprint(_inference_routes(device, metrics))
+    app.register_blueprint(_inference_routes(device, lanes := Lanes(device, metrics)))
 
     @app.post("/predict")
     def predict() -> dict[str, Any]:
-        return metrics.predict(_checked(_upload())).as_dict()
+        found = lanes.predict(_upload(), request.args.get("camera"))
+        return found.as_dict() | {"probabilities": found.probabilities}
 
     @app.get("/metrics")
     def scrape() -> Response:
@@ -47,7 +48,7 @@ def make_app(device: Device, token: str | None) -> Flask:
     return app
 
 
-def _inference_routes(device: Device, metrics: Metrics) -> Blueprint:
+def _inference_routes(device: Device, lanes: Lanes) -> Blueprint:
     routes = Blueprint("v2", __name__, url_prefix="/v2")
 
     def running(name: str, number: str | None) -> str:
@@ -58,12 +59,12 @@ def _inference_routes(device: Device, metrics: Metrics) -> Blueprint:
 
     @routes.get("")
     def server() -> dict[str, Any]:
-        extensions = ["binary_tensor_data"]
-        return {"name": "edgecdl", "version": version("edgecdl"), "extensions": extensions}
+        """Binary inputs work, but the extension for them would promise binary outputs too."""
+        return {"name": "edgecdl", "version": version("edgecdl"), "extensions": []}
 
     @routes.get("/health/<any(live, ready):kind>")
-    def health(kind: str) -> dict[str, bool]:
-        return {kind: True}  # the port opens only once the model has passed its probes
+    def health(kind: str) -> tuple[dict[str, Any], int]:
+        return ({kind: True}, 200) if kind == "live" else _readiness(device)
 
     @routes.get("/models/<name>")
     @routes.get("/models/<name>/versions/<number>")
@@ -72,16 +73,19 @@ def _inference_routes(device: Device, metrics: Metrics) -> Blueprint:
 
     @routes.get("/models/<name>/ready")
     @routes.get("/models/<name>/versions/<number>/ready")
-    def ready(name: str, number: str | None = None) -> dict[str, Any]:
+    def ready(name: str, number: str | None = None) -> tuple[dict[str, Any], int]:
         running(name, number)
-        return {"name": name, "ready": True}
+        return _readiness(device, name=name)
 
     @routes.post("/models/<name>/infer")
     @routes.post("/models/<name>/versions/<number>/infer")
     def infer(name: str, number: str | None = None) -> dict[str, Any]:
         current, length = running(name, number), request.headers.get(protocol.LENGTH_HEADER)
-        asked, pictures = protocol.parse(request.get_data(), length)
-        predictions: list[Prediction] = list(map(metrics.predict, map(_checked, pictures)))
+        body = request.get_data()
+        size = int(length) if length and length.isdecimal() and len(length) < 12 else len(body)
+        asked, pictures = lanes.parse(size, partial(protocol.parse, body, length))
+        camera = asked.parameters.camera if asked.parameters else None
+        predictions = [lanes.predict(picture, camera) for picture in pictures]
         return protocol.answer(asked, current, predictions)
 
     return routes
@@ -112,10 +116,10 @@ def _upload() -> Picture:
     return bytes(files[0].read())
 
 
-def _checked(picture: Picture) -> Picture:
-    if isinstance(picture, bytes):
-        check_size(picture, _MAX_PIXELS)
-    return picture
+def _readiness(device: Device, **more: str) -> tuple[dict[str, Any], int]:
+    """The port opens only once the model has passed its probes, but a backend can fail later."""
+    is_ready = device.failure() is None
+    return {**more, "ready": is_ready}, 200 if is_ready else 503
 
 
 def _refusal(error: HTTPException) -> tuple[dict[str, Any], int]:

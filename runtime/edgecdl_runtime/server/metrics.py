@@ -32,9 +32,9 @@ class Metrics(Collector):
         )
         registry.register(self)
 
-    def predict(self, picture: Picture) -> Prediction:
+    def predict(self, picture: Picture, camera: str | None) -> Prediction:
         started = time.perf_counter()
-        prediction = self._device.predict(picture)
+        prediction = self._device.predict(picture, camera=camera)
         self._duration.observe(time.perf_counter() - started)
         self._predictions.labels(prediction.label).inc()
         self._unknown.inc(prediction.unknown)
@@ -61,3 +61,7 @@ class Metrics(Collector):
             ("problems", "Those that `edgecdl device status` lists", len(status.problems)),
         ):
             yield GaugeMetricFamily(f"edgecdl_{name}", meaning, value)
+        drifts = GaugeMetricFamily("edgecdl_camera_drift_score", "By camera", labels=["camera"])
+        for name, camera in status.cameras.items():
+            drifts.add_metric([name], camera.drift)
+        yield drifts

@@ -17,7 +17,14 @@ MODEL = "edgecdl"
 LENGTH_HEADER = "Inference-Header-Content-Length"
 MAX_BATCH = 64
 _MAX_JSON = 16 * 2**20  # parsing takes some thirty times as much memory
-_TYPES = {"label": "BYTES", "confidence": "FP32", "unknown": "BOOL", "embedding": "FP32"}
+_TYPES = {
+    "label": "BYTES",
+    "confidence": "FP32",
+    "unknown": "BOOL",
+    "embedding": "FP32",
+    "probabilities": "FP32",
+    "classes": "BYTES",
+}
 
 
 class _Input(BaseModel):
@@ -28,24 +35,30 @@ class _Input(BaseModel):
 
 
 class _Output(BaseModel):
-    name: Literal["label", "confidence", "unknown", "embedding"]
+    name: Literal["label", "confidence", "unknown", "embedding", "probabilities", "classes"]
+
+
+class _Parameters(BaseModel):
+    camera: str | None = None
 
 
 class Request(BaseModel):
     id: str | None = None
+    parameters: _Parameters | None = None
     inputs: tuple[_Input]
     outputs: Annotated[list[_Output], Field(max_length=len(_TYPES))] = []
 
 
 def metadata(version: str, classifier: Classifier) -> dict[str, Any]:
-    width = classifier.card.gmm.means.shape[1]
+    classes, width = classifier.card.gmm.means.shape
+    shapes = {"embedding": [-1, width], "probabilities": [-1, classes], "classes": [classes]}
     return {
         "name": MODEL,
         "versions": [version],
         "platform": "tensorrt_plan" if classifier.backend.name == "tensorrt" else "onnx_onnxv1",
         "inputs": [{"name": "image", "datatype": "UINT8", "shape": [-1, -1, -1, 3]}],
         "outputs": [
-            {"name": name, "datatype": kind, "shape": [-1, width] if name == "embedding" else [-1]}
+            {"name": name, "datatype": kind, "shape": shapes.get(name, [-1])}
             for name, kind in _TYPES.items()
         ],
     }
@@ -64,7 +77,8 @@ def parse(body: bytes, json_length: str | None) -> tuple[Request, Sequence[Pictu
         if image.shape[0] > MAX_BATCH:
             raise ValueError(f"a batch may have at most {MAX_BATCH} images")
         read = _pixels if image.datatype == "UINT8" else _files
-        return asked, read(image, body[split:])
+        pictures = read(image, body[split:])
+        return asked.model_copy(update={"inputs": ()}), pictures  # without their large lists
     except ValidationError as error:
         problem = error.errors()[0]
         cause = ": ".join([*map(str, problem["loc"]), problem["msg"]])
@@ -75,13 +89,23 @@ def parse(body: bytes, json_length: str | None) -> tuple[Request, Sequence[Pictu
 
 def answer(asked: Request, version: str, predictions: Sequence[Prediction]) -> dict[str, Any]:
     names: list[str] = [output.name for output in asked.outputs] or list(_TYPES)
-    tensors = {name: np.array([getattr(found, name) for found in predictions]) for name in names}
+    tensors = {name: np.array(_values(name, predictions)) for name in names}
     outputs = [
         {"name": name, "datatype": _TYPES[name], "shape": part.shape, "data": part.ravel().tolist()}
         for name, part in tensors.items()
     ]
     echoed = {} if asked.id is None else {"id": asked.id}
     return {"model_name": MODEL, "model_version": version, **echoed, "outputs": outputs}
+
+
+def _values(output: str, predictions: Sequence[Prediction]) -> list[Any]:
+    """The columns of `probabilities` are the `classes`, even if a release comes between images."""
+    classes = list(predictions[0].probabilities)
+    if output == "classes":
+        return classes
+    if output == "probabilities":
+        return [[found.probabilities.get(name, 0.0) for name in classes] for found in predictions]
+    return [getattr(found, output) for found in predictions]
 
 
 def _pixels(image: _Input, binary: bytes) -> list[Picture]:

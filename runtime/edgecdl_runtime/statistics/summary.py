@@ -1,5 +1,6 @@
 """What a device knows of all the frames that one model has classified, in constant memory."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 import numpy as np
@@ -71,3 +72,10 @@ class Statistics(Record):
             recent=self.recent,
             peak=0,
         )
+
+
+def joined(
+    later: Mapping[str, Statistics], earlier: Mapping[str, Statistics]
+) -> dict[str, Statistics]:
+    """Join each camera's statistics to those of its frames before."""
+    return {**earlier, **{name: own.after(earlier.get(name)) for name, own in later.items()}}
