@@ -1,17 +1,41 @@
+import os
 import shutil
+from importlib import import_module
 from importlib.util import find_spec
+from unittest import mock
 
+import onnx
 import pytest
 from hypothesis import settings
 
 from edgecdl import Project
 from edgecdl.fleet import publish
+from edgecdl.store.states import to_bytes
 from edgecdl_runtime import Device
 from edgecdl_runtime.backends.engines import Engines
+from edgecdl_runtime.system.files import sha256, write_atomically
 from tests.support import new_project, write_domain
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _traced_once(tmp_path_factory):
+    """Tracing takes seconds, and many tests export the same model. Workers share the graphs."""
+    base, build = tmp_path_factory.getbasetemp(), import_module("edgecdl_export.build")
+    folder, trace = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base, build.to_onnx
+
+    def remembering(model, size):
+        tensors = dict([*model.named_buffers(), *model.named_parameters()])
+        temperatures = [getattr(part, "temperature", None) for part in model.modules()]
+        key = sha256(f"{model} {size} {temperatures}".encode() + to_bytes(tensors))
+        if not (path := folder / f"{key}.onnx").exists():
+            write_atomically(path, trace(model, size).SerializeToString())
+        return onnx.load(path)
+
+    with mock.patch.object(build, "to_onnx", remembering):
+        yield
 
 
 @pytest.fixture(scope="session")

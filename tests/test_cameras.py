@@ -148,7 +148,7 @@ def test_each_camera_has_its_own_drift_problems_and_domain_on_the_host(host):
     row, status = run_json("fleet", "--project", host.folder)[1], device.status()
     for name, own in status.cameras.items():
         assert (row["cameras"][name]["drifted"], own.drift > 1) == (name == "dusk",) * 2
-    assert row["problems"] == ["camera capped: black frames"]
+    assert row["problems"] == ["camera capped: black or blank frames"]
     decisions = run_cycle(host, device="cpu", epochs=1).decisions
     assert [(d.domain, d.outcome, d.images) for d in decisions] == [
         ("field", "no drift", 90),

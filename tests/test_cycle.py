@@ -179,7 +179,7 @@ def test_broken_cameras_are_flagged_and_change_nothing(host, published, tmp_path
     assert {name: fault.split()[0] for name, fault in flagged.items()} == {
         "black": "black",
         "frozen": "frozen",
-        "mad": "blank",
+        "mad": "blank,",
     }
     run_cycle(clean, device="cpu")
     found, expected = (project.versions.record(2).contents for project in (host, clean))

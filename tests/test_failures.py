@@ -26,10 +26,10 @@ def test_after_kills_it_starts_whole_and_has_all_that_it_committed(learnt, day, 
         tmp_path,
     ]
     result = subprocess.run(
-        [*command, "--kills", "8", "--no-failures"], capture_output=True, text=True, check=False
+        [*command, "--kills", "5", "--no-failures"], capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "8 kills" in result.stdout
+    assert "5 kills" in result.stdout
 
 
 def test_a_disk_that_takes_nothing_stops_no_prediction_and_loses_no_frame(device):

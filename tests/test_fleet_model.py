@@ -24,7 +24,6 @@ from edgecdl import Project, RefusedError
 from edgecdl.fleet import publish, run_cycle
 from edgecdl.fleet.alerts import alerts
 from edgecdl.fleet.facts import lifecycle_of
-from edgecdl.store import exports
 from edgecdl_runtime.errors import InputError
 from edgecdl_runtime.system import files
 from tests.support import enrol, feed, frames, key_of, labels_of, write_domain
@@ -219,16 +218,8 @@ class Fleet(RuleBasedStateMachine):
         assert not self.revoked or self.host.library.count("b") == self.kept_of_revoked
 
 
-def test_any_order_of_events_keeps_the_invariants(published, monkeypatch):
-    built, build, tally = {}, exports.build_version, Counter()
-
-    def remembering(store, version, *others):
-        """An export takes seconds, and the same version always gives the same one."""
-        if (key := (version, store.versions.record(version).contents.backbone)) not in built:
-            built[key] = build(store, version, *others)
-        return built[key]
-
-    monkeypatch.setattr(exports, "build_version", remembering)
+def test_any_order_of_events_keeps_the_invariants(published):
+    tally = Counter()
     examples, steps = (40, 40) if os.environ.get("EDGECDL_LONG") else (3, 12)
     limits = settings(
         max_examples=examples,

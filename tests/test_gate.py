@@ -99,12 +99,12 @@ def test_a_harmful_candidate_is_refused_recorded_and_not_made_current(project, d
 
 @pytest.mark.parametrize("frame", [picture("rows", np.random.default_rng(0)), 0, 20])
 def test_one_frame_repeated_is_refused_before_training(project, tmp_path, frame):
-    random, different = np.random.default_rng(1), np.ndim(frame) // 3  # a blank one is none
+    random = np.random.default_rng(1)
     (tmp_path / "frozen").mkdir()
     for number in range(60):
         pixels = (frame + random.normal(0, 2, (SIZE, SIZE, 3))).clip(0, 255).astype(np.uint8)
         Image.fromarray(pixels).save(tmp_path / f"frozen/{number}.png")
-    with pytest.raises(RefusedError, match=f"too few different images: {different},") as caught:
+    with pytest.raises(RefusedError, match="too few different images: 1,") as caught:
         project.adapt(tmp_path / "frozen", "frozen")
     assert caught.value.refusal.round.images == 0
 

@@ -10,7 +10,8 @@ import torch
 
 from edgecdl import Project
 from edgecdl.fleet import publish
-from tests.support import configure, enrol, feed, frames, free_port, load, new_project, run_json
+from tests.support import configure, enrol, feed, frames, load, new_project, run_json
+from tools.device.servers import free_port
 
 # SGD's step follows the gradient's size, so a wrong average over the ranks shows.
 EXACT = {"precision": "fp32", "optimiser": "sgd"}

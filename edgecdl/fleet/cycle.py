@@ -15,6 +15,7 @@ from edgecdl.fleet.deciding import decide, describe_failure
 from edgecdl.fleet.facts import lifecycle_of
 from edgecdl.fleet.notifying import notify
 from edgecdl.fleet.publishing import advance, publish_pending
+from edgecdl.fleet.streams import waiting_in
 from edgecdl.project import Project
 from edgecdl.rounds.history import now
 from edgecdl.rounds.request import Request
@@ -60,6 +61,9 @@ def _run(project: Project, request: Request, result: Cycled) -> None:
     fleets = None
     for domain in project.devices.domains():
         lifecycle = lifecycle_of(project, project.exchange())
+        if not lifecycle.newest and not waiting_in(project, domain):
+            result.decisions.append(Decision(domain, "too few images", 0))
+            continue
         if lifecycle.wait() or lifecycle.trial or lifecycle.base is None:
             break
         if fleets is None:

@@ -28,13 +28,13 @@ def is_usable(sample: Sample, size: int) -> bool:
 def flag(statistics: Statistics | None, samples: int, usable: int) -> str | None:
     """Return why a pack's camera seems broken. One whose scene is flat or still is not."""
     if usable < (1 - _MOST_JUNK) * samples:
-        return "blank or unreadable samples"
+        return "blank, damaged or unreadable samples"
     if statistics is None or statistics.count < _FLOOD:
         return None
     changes = statistics.count - statistics.blank - statistics.frozen
     if changes >= _FEWEST_CHANGES:
         return None
-    return "black frames" if statistics.blank > statistics.frozen else "frozen frames"
+    return "black or blank frames" if statistics.blank > statistics.frozen else "frozen frames"
 
 
 def shares(waiting: Mapping[Feed, int], config: Cycle) -> dict[Feed, int]:
