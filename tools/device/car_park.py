@@ -188,7 +188,9 @@ def main(
             park.go_on(f"after {name}'s restart", seconds)
         # At the priority that the sync unit has.
         install = subprocess.Popen(["nice", *command, "install", bundles[1], "--state", state])
-        park.go_on("during and after a new release", seconds)
+        while install.poll() is None:
+            park.go_on("while a new release was installed", _PAUSE)
+        park.go_on("from the switch to it", seconds)
         time.sleep(_SETTLE)
         peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{run.pid}/status").read_text())[0]
         versions = {
@@ -198,7 +200,6 @@ def main(
     click.echo(
         f"Peak memory: {int(peak) * 1024 // 10**6} MB. Versions in events: {sorted(versions)}."
     )
-    install.wait()
 
 
 if __name__ == "__main__":
