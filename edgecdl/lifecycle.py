@@ -191,7 +191,7 @@ class Lifecycle:
                 "`edgecdl publish`.",
             )
         if newest is None or base is None:
-            return Wait("unpublished", "No round is run until `edgecdl publish` has been.")
+            return Wait("unpublished", "No round is run until you run `edgecdl publish`.")
         if self.by_hand and self.by_hand != base:
             return Wait(
                 "by hand",
