@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/edgecdl demo
 
+# Many tests wait for disks and servers, so two cores keep three processes busy.
 test: .venv/installed .venv/runtimes/installed .venv/servers/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -17,7 +18,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[host,cpu,dev]'
+	$(BIN)/pip install --no-compile --editable '.[host,cpu,dev]'
 	touch $@
 
 # Other builds of ONNX Runtime, for the tests that run under them. They cannot share a venv.
