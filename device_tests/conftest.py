@@ -8,7 +8,8 @@ from functools import cache
 
 import pytest
 
-from edgecdl_runtime.backends.tensorrt import describe_gpu, describe_machine
+from edgecdl_runtime.backends.cuda import describe_gpu
+from edgecdl_runtime.backends.tensorrt import describe_machine
 from edgecdl_runtime.errors import EdgecdlError
 from edgecdl_runtime.formats.bundle import Bundle
 

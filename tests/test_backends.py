@@ -86,7 +86,7 @@ def test_an_engine_is_refused_at_once_with_no_gpu(no_gpu, project, tmp_path):
 def test_an_engine_is_found_again_only_for_the_same_weights_and_machine(bundle, engines):
     graph, card = bundle.graph, bundle.manifest.card
     assert engines.find(graph, card) is None
-    engine = engines.build(graph, card)
+    engine, _ = engines.build(graph, card, len)
     assert engines.find(graph, card) == engine
     middle = len(graph) // 2  # among the weights
     retrained = graph[:middle] + bytes([graph[middle] ^ 1]) + graph[middle + 1 :]
@@ -95,7 +95,7 @@ def test_an_engine_is_found_again_only_for_the_same_weights_and_machine(bundle, 
     (timing,) = engines.folder.glob("*.timing")
     for number in range(2, 7):
         (engines.folder / f"{number:06}-other.engine").touch()
-    engines.build(retrained, card)
+    engines.build(retrained, card, len)
     assert len(list(engines.folder.glob("*.engine"))) == 4
     assert engines.find(retrained, card) not in (None, engine)
     assert list(engines.folder.glob("*.timing")) == [timing]
@@ -103,7 +103,7 @@ def test_an_engine_is_found_again_only_for_the_same_weights_and_machine(bundle, 
 
 def test_a_failed_build_names_its_cause_and_leaves_no_engine(bundle, engines):
     with pytest.raises(BackendError, match=r"cannot build the engine .*(?i:pars|deserial)"):
-        engines.build(bundle.graph[:1000], bundle.manifest.card)
+        engines.build(bundle.graph[:1000], bundle.manifest.card, len)
     assert not list(engines.folder.glob("*.engine"))
     assert len(engines.failures(bundle.graph[:1000], bundle.manifest.card)) == 1
     assert engines.failures(bundle.graph, bundle.manifest.card) == []

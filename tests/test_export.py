@@ -212,4 +212,4 @@ def test_tensorrt_builds_an_engine_from_its_graphs_and_from_no_cpu_int8(exported
             Classifier(exported.path, "tensorrt")
     else:
         check_for_tensorrt(onnx.load(exported.path))
-        assert len(engines.build(graph, card)) > len(graph) / 2
+        assert engines.build(graph, card, len)[1] > len(graph) / 2

@@ -16,7 +16,7 @@ from edgecdl.store.inputs import read_unlabelled
 from edgecdl.store.layout import Store
 from edgecdl.store.training import open_version
 from edgecdl_export import Built, Check, Evidence, Parity, Source, build
-from edgecdl_runtime.backends.choice import choose
+from edgecdl_runtime.backends.choice import probed
 from edgecdl_runtime.backends.engines import Engines
 from edgecdl_runtime.backends.loading import user_cache
 from edgecdl_runtime.backends.tensorrt import TensorRT, describe_machine
@@ -134,8 +134,10 @@ def write_unsigned(path: Path, built: Built) -> None:
     if path.suffix != ENGINE_SUFFIX:
         write_atomically(path, built.graph)
         return
-    engine = Engines(user_cache(), describe_machine()).build(built.graph, built.card)
-    choose({"tensorrt": lambda: TensorRT(engine)}, built.card)
+    engines = Engines(user_cache(), describe_machine())
+    engine, _ = engines.build(
+        built.graph, built.card, lambda new: probed(TensorRT(new), built.card)
+    )
     write_atomically(card_beside(path), built.card.to_json())
     write_atomically(path, engine)
 

@@ -15,6 +15,7 @@ def build(size: int, max_batch: int, workspace_bytes: int) -> None:
         profiles=[trt.Profile().add("image", min=one, opt=one, max=(max_batch, *one[1:]))],
         memory_pool_limits={lazy_import_trt().MemoryPoolType.WORKSPACE: workspace_bytes},
         load_timing_cache="timing",
+        tf32=True,  # TensorRT's own default, which Polygraphy turns off
     )
     network = trt.network_from_onnx_path("model.onnx", strongly_typed=True)
     engine = trt.engine_bytes_from_network(network, config, save_timing_cache="timing")

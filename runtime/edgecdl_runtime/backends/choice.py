@@ -34,7 +34,7 @@ def choose(openers: Mapping[str, Callable[[], Backend]], card: Card) -> Choice:
     passed, problems = [], []
     for name, open_backend in openers.items():
         try:
-            passed.append(_probed(open_backend(), card))
+            passed.append(probed(open_backend(), card))
         except (BackendError, MissingExtraError, OSError) as error:  # such as a read-only cache
             problems.append(f"{name}: {error}")
     if not passed:
@@ -47,7 +47,7 @@ def choose(openers: Mapping[str, Callable[[], Backend]], card: Card) -> Choice:
     return Choice(fastest, "; ".join([f"the fastest to pass the probes ({listed})", *problems]))
 
 
-def _probed(backend: Backend, card: Card) -> Backend:
+def probed(backend: Backend, card: Card) -> Backend:
     probes = card.probes
     outputs = [backend.run(image[None]) for image in probes.images(card.image_size)]
     logits, embeddings = (np.concatenate(parts) for parts in zip(*outputs, strict=True))

@@ -8,12 +8,17 @@ import logging
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock
 
-from edgecdl_runtime.errors import BackendError
+from edgecdl_runtime.backends.choice import Backend, probed
+from edgecdl_runtime.errors import BackendError, MissingExtraError, first_line
 from edgecdl_runtime.formats.card import Card
 from edgecdl_runtime.system.files import remove_partial_files, sha256, write_atomically
 
@@ -23,6 +28,9 @@ MAX_BATCH = 8
 WORKSPACE_BYTES = 2**30  # a Jetson's GPU shares the memory that everything else runs in
 _BUILD_SECONDS = 3600
 _KEPT = 4
+_TRIES = 3  # a build takes minutes, and `auto` would repeat it at every start
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,24 @@ class Engines:
 
     folder: Path
     machine: str
+
+    def open(
+        self, graph: bytes, card: Card, start: Callable[[bytes], Backend], *, insist: bool
+    ) -> Backend:
+        """Start the graph's engine. If there is none that starts and passes its probes, build one.
+
+        Unless told to `insist`, give up on a graph whose builds keep failing, in whatever way.
+        """
+
+        def proved(engine: bytes) -> Backend:
+            return probed(start(engine), card)
+
+        if engine := self.find(graph, card):
+            with suppress(BackendError):
+                return proved(engine)
+        if not insist and len(causes := self.failures(graph, card)) >= _TRIES:
+            raise BackendError(f"{causes[-1]}, {_TRIES} times; --backend tensorrt tries again")
+        return self.build(graph, card, proved)[1]
 
     def find(self, graph: bytes, card: Card) -> bytes | None:
         found = sorted(self.folder.glob(f"*-{self._key(graph, card)}.engine"))
@@ -41,30 +67,37 @@ class Engines:
         path = self.folder / f"{self._key(graph, card)}.failed"
         return path.read_text(encoding="utf-8").splitlines() if path.exists() else []
 
-    def build(self, graph: bytes, card: Card) -> bytes:
+    def build(self, graph: bytes, card: Card, prove: Callable[[bytes], _T]) -> tuple[bytes, _T]:
+        """Return a new engine, and what `prove` made of it. It is kept only if that succeeds."""
+        if not find_spec("polygraphy"):
+            raise MissingExtraError("polygraphy", "tensorrt")
         self.folder.mkdir(parents=True, exist_ok=True)
         _log.info("building a TensorRT engine; this can take minutes")
         before, key = self.find(graph, card), self._key(graph, card)
         with FileLock(self.folder / ".lock"):  # two builds at once would spoil their timings
             if (found := self.find(graph, card)) and found != before:
-                return found  # another process built it meanwhile
+                return found, prove(found)  # another process built it meanwhile
             timing = self.folder / f"{self._machine_key}.timing"
             known = timing.read_bytes() if timing.exists() else b""
             try:
                 engine, timings = _build_apart(graph, card.image_size, known)
+                proof = prove(engine)
             except BackendError as error:
-                timing.unlink(missing_ok=True)  # it may be the cause
-                causes = "\n".join([*self.failures(graph, card)[-_KEPT:], str(error)])
+                timing.unlink(missing_ok=True)  # it would lead to the same kernels
+                causes = "\n".join([*self.failures(graph, card)[-_TRIES:], first_line(error)])
                 write_atomically(self.folder / f"{key}.failed", causes.encode())
                 raise
             write_atomically(timing, timings)
-            older = sorted(self.folder.glob("[0-9]*-*.engine"))
-            serial = int(older[-1].name.split("-")[0]) + 1 if older else 1
-            write_atomically(self.folder / f"{serial:06}-{key}.engine", engine)
-            for path in (*older[: 1 - _KEPT], *self.folder.glob("*.failed")):
-                path.unlink()
-            remove_partial_files(self.folder)
-        return engine
+            self._keep(engine, key)
+        return engine, proof
+
+    def _keep(self, engine: bytes, key: str) -> None:
+        older = sorted(self.folder.glob("[0-9]*-*.engine"))
+        serial = int(older[-1].name.split("-")[0]) + 1 if older else 1
+        write_atomically(self.folder / f"{serial:06}-{key}.engine", engine)
+        for path in (*older[: 1 - _KEPT], *self.folder.glob("*.failed")):
+            path.unlink()
+        remove_partial_files(self.folder)
 
     @property
     def _machine_key(self) -> str:

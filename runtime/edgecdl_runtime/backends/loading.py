@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from edgecdl_runtime.backends.choice import Backend, Choice, choose
+from edgecdl_runtime.backends.engines import Engines
 from edgecdl_runtime.backends.onnxruntime import OnnxRuntime, check_half_on_cpu
-from edgecdl_runtime.backends.tensorrt import TensorRT
+from edgecdl_runtime.backends.tensorrt import TensorRT, describe_machine
 from edgecdl_runtime.errors import BackendError, FormatError, InputError
 from edgecdl_runtime.formats import archive
 from edgecdl_runtime.formats.bundle import Bundle
@@ -81,10 +82,12 @@ def _openers(graph: bytes, card: Card, options: Options, cpu: Backend | None = N
             check_half_on_cpu()
         return opened
 
+    def on_tensorrt() -> Backend:
+        engines = Engines(options.cache or user_cache(), describe_machine())
+        return engines.open(graph, card, TensorRT, insist=options.backend == "tensorrt")
+
     openers: _Openers = {
-        "tensorrt": lambda: TensorRT.of_graph(
-            graph, card, options.cache or user_cache(), insist=options.backend == "tensorrt"
-        ),
+        "tensorrt": on_tensorrt,
         "cuda": lambda: OnnxRuntime(graph, "cuda"),
         "cpu": on_cpu,
     }

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
 
+from edgecdl_runtime.backends.cuda import describe_gpu
 from edgecdl_runtime.backends.loading import BackendName
-from edgecdl_runtime.backends.tensorrt import describe_gpu
 from edgecdl_runtime.device.identity import IDENTITY
 from edgecdl_runtime.device.run import Device
 from edgecdl_runtime.device.settings import MIB

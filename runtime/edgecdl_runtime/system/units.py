@@ -17,7 +17,11 @@ def own_command(*arguments: object) -> list[str]:
 
 
 def service(description: str, command: list[str], settings: str) -> str:
-    """It runs as the present user, who owns the state. `PrivateDevices` would hide the GPU."""
+    """It runs as the present user, who owns the state.
+
+    `PrivateDevices` would hide the GPU. So can `NoNewPrivileges`: after a boot, the first program
+    to use CUDA loads its kernel module, through the setuid `nvidia-modprobe`.
+    """
     program, *arguments = (f'"{word.translate(_ESCAPES)}"' for word in command)
     return f"""[Unit]
 Description={description}
@@ -28,7 +32,6 @@ StartLimitIntervalSec=0
 [Service]
 ExecStart={program} {" ".join(arguments).replace("$", "$$")}
 User={getpass.getuser()}
-NoNewPrivileges=yes
 ProtectSystem=full
 {settings}
 """
