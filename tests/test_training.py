@@ -3,7 +3,7 @@ import torch
 
 from edgecdl.config import Training
 from edgecdl.data.sets import Labelled
-from edgecdl.methods.augment import bend
+from edgecdl.methods.augment import Draws, bend
 from edgecdl.methods.training import ClassLoss, Trainer, weighted_batches
 from edgecdl.model.backbone import fetch
 from edgecdl.model.head import Head
@@ -42,4 +42,5 @@ def test_no_strong_view_loses_a_small_object_at_the_edge(corner):
     images, (top, left) = torch.zeros(300, 64, 64, 3), corner
     images[:, top : top + 6, left : left + 6] = 255
     torch.manual_seed(0)
-    assert bend(images, Training()).amax((1, 2, 3)).min() > 200
+    numbers = torch.rand(len(images), Draws.COLUMNS)
+    assert bend(images, Draws(numbers, numbers), Training()).amax((1, 2, 3)).min() > 200

@@ -21,6 +21,7 @@ from edgecdl.config import Config
 from edgecdl.data.sets import Labelled
 from edgecdl.methods.jobs import Expert, LearnJob
 from edgecdl.methods.training import Trainer, batches, steps_for, steps_per_epoch
+from edgecdl.methods.transfer import upload
 from edgecdl.model.backbone import Weights
 from edgecdl.model.head import Head, cosine_logits
 from edgecdl.model.student import Model
@@ -57,12 +58,11 @@ def train_expert(job: LearnJob, labels: Tensor, data: Labelled) -> tuple[Expert,
     targets = data.labels.to(tuned.device)
     before = class_centres(trainer.embed_all(data.images), targets)
     rows = nn.Parameter(normalize(before - before.mean(0)))
-    order = batches(len(data), config.learn.batch_size)
+    feed = trainer.feed(data[chosen] for chosen in batches(len(data), config.learn.batch_size))
 
     def loss_at(_: int) -> Tensor:
-        batch = next(order)
-        embeddings = trainer.embed(trainer.view(data.images[batch]))
-        return cross_entropy(cosine_logits(embeddings, rows), targets[batch])
+        batch = next(feed)
+        return cross_entropy(cosine_logits(batch.embeddings, rows), batch.labels)
 
     groups = [trainer.backbone_group(config.learn.rate), ([rows], config.learn.head_rate)]
     steps = steps_for(config.learn, len(data), config.learn.batch_size)
@@ -126,7 +126,7 @@ def retrain_rows(trainer: Trainer, data: Labelled, start: Tensor, config: Config
     order = batches(len(data), config.learn.batch_size)
 
     def loss_at(_: int) -> Tensor:
-        batch = next(order)
+        batch = upload(next(order), embeddings.device)
         return cross_entropy(cosine_logits(embeddings[batch], rows), targets[batch])
 
     steps = config.duct.head_epochs * steps_per_epoch(len(data), config.learn.batch_size)

@@ -44,11 +44,12 @@ def fine_tune(job: LearnJob) -> None:
     replay_order = weighted_batches(job.replay_weights, replayed)
     cross_entropy = ClassLoss(model.head, job.data.labels, job.replay.labels)
     strength = job.config.duct_plus.later_styles if replayed else 1
+    sets = (Labelled.join([job.data[own], job.replay[next(replay_order)]]) for own in order)
+    feed = trainer.feed(sets, strength)
 
     def loss_at(_: int) -> Tensor:
-        batch = Labelled.join([job.data[next(order)], job.replay[next(replay_order)]])
-        embeddings = trainer.embed_sparsely(trainer.strong_view(batch.images, strength))
-        return cross_entropy(embeddings, batch.labels, batch.confidence)
+        batch = next(feed)
+        return cross_entropy(batch.embeddings, batch.labels, batch.confidence)
 
     groups = [trainer.backbone_group(config.rate), ([model.head.rows], config.head_rate)]
     steps = steps_for(config, len(job.data), config.batch_size)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from edgecdl.config import Ldaucid
+from edgecdl.data.sets import Labelled
 from edgecdl.methods.jobs import AdaptJob
 from edgecdl.methods.training import Trainer, batches, steps_per_epoch, weighted_batches
 from edgecdl.model.head import Head
@@ -28,13 +29,16 @@ def adapt(job: AdaptJob) -> None:
     trainer = Trainer(model, job.config.training)
     pseudo = PseudoData(job.gmm, model.head, job.config.ldaucid.confidence)
     order = batches(len(job.images), config.batch_size)
-    replay_order = weighted_batches(job.replay_weights, config.batch_size // 2)
+    from_replay = config.batch_size // 2 if len(job.replay) else 0
+    replay_order = weighted_batches(job.replay_weights, from_replay)
+    stream = Labelled(job.images, torch.full((len(job.images),), -1))  # it has no labels
+    sets = (Labelled.join([job.replay[next(replay_order)], stream[own]]) for own in order)
+    feed = trainer.feed(sets)
 
     def loss_at(_: int) -> Tensor:
-        images, replay = job.images[next(order)], job.replay[next(replay_order)]
-        views = [trainer.view(part) for part in (images, replay.images) if len(part)]
-        target, replayed = trainer.embed(torch.cat(views)).split([len(images), len(replay)])
-        labels = replay.labels.to(model.device)
+        batch = next(feed)
+        replayed, target = batch.embeddings.tensor_split([from_replay])
+        labels = batch.labels[:from_replay]
         return sum_terms(model.head, pseudo, target, replayed, labels, job.config.ldaucid)
 
     groups = [trainer.backbone_group(config.rate), ([model.head.rows], config.head_rate)]
@@ -63,15 +67,17 @@ class PseudoData:
                 f"no draw from the GMM reaches confidence {confidence}; learn from more labelled "
                 "images or for more epochs, or lower ldaucid.confidence"
             )
-        self.embeddings = draws[kept]
-        self.labels = torch.stack([part.indices for part in best])[kept]
-        self._members = [(self.labels == label).nonzero()[:, 0] for label in self.labels.unique()]
+        self.labels, order = torch.stack([part.indices for part in best])[kept].sort(stable=True)
+        self.embeddings = draws[kept][order]
+        self._counts = self.labels.unique(return_counts=True)[1]
+        self._starts = self._counts.cumsum(0) - self._counts
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """Return `count` embeddings and their labels, spread evenly over the classes."""
-        classes = torch.randperm(len(self._members))[torch.arange(count) % len(self._members)]
-        pools = [self._members[index] for index in classes.tolist()]
-        chosen = torch.stack([pool[torch.randint(len(pool), ())] for pool in pools])
+        known, device = len(self._counts), self._counts.device
+        classes = torch.rand(known, device=device).argsort().repeat(-(-count // known))[:count]
+        places = torch.randint(2**31, (count,), device=device) % self._counts[classes]
+        chosen = self._starts[classes] + places
         return self.embeddings[chosen], self.labels[chosen]
 
 
@@ -84,7 +90,7 @@ def sum_terms(
     config: Ldaucid,
 ) -> Tensor:
     """Eq. 4, for one batch of target embeddings and one, possibly empty, of replayed ones."""
-    directions = normalize(torch.randn(target.shape[1], config.projections), dim=0).to(target)
+    directions = random_directions(target, config.projections)
     draws, labels = pseudo.sample(len(target))
     loss = cross_entropy(head(draws), labels)
     loss = loss + config.alignment * sliced_wasserstein(target, draws, directions)
@@ -93,6 +99,11 @@ def sum_terms(
         loss = loss + cross_entropy(head(replayed), replay_labels)
         loss = loss + config.alignment * sliced_wasserstein(replayed, draws, directions)
     return loss
+
+
+def random_directions(points: Tensor, count: int) -> Tensor:
+    """Return unit directions (D, P) for points (N, D)."""
+    return normalize(points.new_empty(points.shape[1], count).normal_(), dim=0)
 
 
 def sliced_wasserstein(

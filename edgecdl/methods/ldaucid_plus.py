@@ -14,7 +14,7 @@ from torch.nn.functional import normalize
 
 from edgecdl.data.sets import Labelled
 from edgecdl.methods.jobs import AdaptJob
-from edgecdl.methods.ldaucid import sliced_wasserstein
+from edgecdl.methods.ldaucid import random_directions, sliced_wasserstein
 from edgecdl.methods.training import (
     ClassLoss,
     Trainer,
@@ -33,15 +33,15 @@ def adapt(job: AdaptJob) -> None:
     replay_order = weighted_batches(job.replay_weights, size)
     cross_entropy = ClassLoss(model.head, job.labels, job.replay.labels)
     gaussians = Gaussians(job.gmm, model.device)
+    sets = (Labelled.join([stream[own], job.replay[next(replay_order)]]) for own in order)
+    feed = trainer.feed(sets, job.config.ldaucid_plus.styles)
 
     def loss_at(_: int) -> Tensor:
-        parts = list(filter(len, [stream[next(order)], job.replay[next(replay_order)]]))
-        views = trainer.strong_view(Labelled.join(parts).images, job.config.ldaucid_plus.styles)
-        drawn = gaussians.classes[torch.randint(len(gaussians.classes), (size,))]
-        loss = cross_entropy(gaussians.draw(drawn), drawn, torch.ones(size))
-        for part, embeddings in zip(parts, trainer.embed_sparsely(views).split(size), strict=True):
-            loss = loss + cross_entropy(embeddings, part.labels, part.confidence)
-            distance = gaussians.distance(embeddings, part.labels, paper.projections)
+        drawn = gaussians.draw_labels(size)
+        loss = cross_entropy(gaussians.draw(drawn), drawn, torch.ones(size, device=model.device))
+        for part in next(feed).split(size):
+            loss = loss + cross_entropy(part.embeddings, part.labels, part.confidence)
+            distance = gaussians.distance(part.embeddings, part.labels, paper.projections)
             loss = loss + paper.alignment * distance
         return loss
 
@@ -52,17 +52,20 @@ def adapt(job: AdaptJob) -> None:
 
 class Gaussians:
     def __init__(self, gmm: Gmm, device: torch.device) -> None:
-        self.classes = torch.tensor(gmm.counts).nonzero()[:, 0]
+        self._classes = torch.tensor(gmm.counts).nonzero()[:, 0].to(device)
         self._means = torch.tensor(gmm.means).float().to(device)
         self._deviations = torch.tensor(gmm.smoothed_variances()).to(self._means).sqrt()
+
+    def draw_labels(self, count: int) -> Tensor:
+        classes = self._classes
+        return classes[torch.randint(len(classes), (count,), device=classes.device)]
 
     def draw(self, labels: Tensor) -> Tensor:
         """Return a unit embedding for each label."""
         means = self._means[labels]
-        return normalize(means + self._deviations[labels] * torch.randn(means.shape).to(means))
+        return normalize(means + self._deviations[labels] * torch.randn_like(means))
 
     def distance(self, embeddings: Tensor, labels: Tensor, projections: int) -> Tensor:
         """Return D within each class, weighted by its share, between embeddings and draws."""
-        directions = normalize(torch.randn(embeddings.shape[1], projections), dim=0)
-        draws, labels = self.draw(labels), labels.to(embeddings.device)
-        return sliced_wasserstein(embeddings, draws, directions.to(embeddings), labels)
+        directions = random_directions(embeddings, projections)
+        return sliced_wasserstein(embeddings, self.draw(labels), directions, labels)

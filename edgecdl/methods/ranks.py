@@ -1,8 +1,9 @@
 """Run a method on all the processes that torchrun started, or on this one alone.
 
 Rank 0 reads, decides and writes. The others only wait for its jobs, so they need none of its
-files. All draw the same batches; each embeds its share, and the features are gathered. So every
-loss, the sliced Wasserstein term too, is that of the whole batch, and DDP averages its gradient.
+files. All draw the same batches; each reads, augments and embeds its share, and the features are
+gathered. So every loss, the sliced Wasserstein term too, is that of the whole batch, and DDP
+averages its gradient.
 """
 
 import io
@@ -63,11 +64,16 @@ def run(method: Callable[[Job], None], job: Job, seed: int) -> None:
     _UNFINISHED.pop()
 
 
-def share(count: int) -> Tensor:
+def share(count: int, device: torch.device | None = None) -> Tensor:
     """Return this rank's indices among `count` items. The last ranks repeat some, to fill up."""
     each = -(-count // _size())
     rank = distributed.get_rank() if _size() > 1 else 0
-    return (rank * each + torch.arange(each)) % max(count, 1)
+    return (rank * each + torch.arange(each, device=device)) % max(count, 1)
+
+
+def own(rows: Tensor) -> Tensor:
+    """Return this rank's `share` of the rows."""
+    return rows if _size() == 1 else rows[share(len(rows), rows.device)]
 
 
 def gather(part: Tensor, count: int) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn.functional import normalize
 from edgecdl.data.sets import Labelled
 from edgecdl.methods.jobs import LearnJob
 from edgecdl.methods.training import ClassLoss, Trainer, own_batches, weighted_batches
+from edgecdl.methods.transfer import upload
 from edgecdl_runtime.statistics.gmm import Gmm
 
 _STEPS = 100
@@ -27,13 +28,15 @@ def retrain_head(job: LearnJob) -> None:
     gmm = Gmm.fit("", embeddings.cpu().numpy(), labels.numpy(), len(head.classes))
     deviations = torch.tensor(gmm.smoothed_variances()).to(embeddings).sqrt()
     cross_entropy = ClassLoss(head, labels)
+    targets, confidence = labels.to(embeddings.device), known.confidence.to(embeddings)
     order = own_batches(job, _BATCH)
     replay_order = weighted_batches(job.replay_weights, _BATCH)
 
-    def loss_on(batch: Tensor) -> Tensor:
-        noise = deviations[labels[batch]] * torch.randn_like(embeddings[batch])
+    def loss_on(indices: Tensor) -> Tensor:
+        batch = upload(indices, embeddings.device)
+        noise = deviations[targets[batch]] * torch.randn_like(embeddings[batch])
         drawn = normalize(embeddings[batch] + noise)
-        return cross_entropy(drawn, labels[batch], known.confidence[batch])
+        return cross_entropy(drawn, targets[batch], confidence[batch])
 
     def loss_at(_: int) -> Tensor:
         parts = (next(order), count + next(replay_order))

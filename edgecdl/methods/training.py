@@ -3,20 +3,19 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from timm.models import VisionTransformer
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 from edgecdl.config import Adapt, Learn, Training
-from edgecdl.data.sets import Images
+from edgecdl.data.sets import Images, Labelled
 from edgecdl.methods import ranks
-from edgecdl.methods.augment import PatchDropout, bend, crop
+from edgecdl.methods.augment import Draws, bend, crop, hiding
 from edgecdl.methods.jobs import LearnJob
 from edgecdl.methods.styles import restyle
+from edgecdl.methods.transfer import prefetched, upload
 from edgecdl.model.head import Head
 from edgecdl.model.inference import autocast, embed_unchecked, finite, is_mixed
 from edgecdl.model.student import Model
@@ -27,6 +26,7 @@ _HANDICAP, _FEWEST_COUNTED = 12.0, 6  # κ; a larger handicap would let a class 
 _FEWEST_STEPS = 60
 _WARM_UP = 0.1  # share of the steps over which the rate rises
 _MAX_GRADIENT_NORM = 5.0
+_STEPS_TO_CHECK = 25  # reading a loss makes the CPU wait for the GPU
 _USUAL_WEIGHT = 0.06  # the root mean square at which a rate is taken as it is
 
 
@@ -89,6 +89,19 @@ def soft_labels(logits: Tensor, labels: Tensor, confidence: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """N images, on the training device."""
+
+    embeddings: Tensor  # (N, D)
+    labels: Tensor  # (N,)
+    confidence: Tensor  # (N,)
+
+    def split(self, size: int) -> list["Batch"]:
+        fields = (self.embeddings, self.labels, self.confidence)
+        return list(map(Batch, *(field.split(size) for field in fields)))
+
+
+@dataclass(frozen=True)
 class Trainer:
     model: Model
     config: Training
@@ -104,33 +117,32 @@ class Trainer:
     def mixed(self) -> bool:
         return is_mixed(self.model.device, self.config)
 
-    def view(self, images: Images) -> Tensor:
-        """Return a random crop of each image, on the model's device."""
-        return crop(images.pixels().to(self.model.device), self.config)
+    def feed(self, sets: Iterator[Labelled], styles: float | None = None) -> Iterator[Batch]:
+        """Yield each of the endless sets, embedded with gradients. It takes two copies to a GPU.
 
-    def strong_view(self, images: Images, strength: float = 1) -> Tensor:
-        """Return each image whole but bent; `strength` scales how many are also restyled."""
-        bent = bend(images.pixels().to(self.model.device), self.config)
-        return restyle(bent, strength * self.config.styles)
+        The images are cropped as by `view`. With `styles`, they get strong views, seen sparsely.
+        """
+        for data, pixels in prefetched(sets, self.model.device):
+            count = len(data)
+            numbers = torch.rand(count, Draws.COLUMNS)
+            table = torch.column_stack([data.labels, data.confidence.expand(count), numbers])
+            table = upload(table.float(), self.model.device)
+            views = self._view(pixels, Draws(ranks.own(numbers), ranks.own(table[:, 2:])), styles)
+            embeddings = self._embed_share(views, count, sparsely=styles is not None)
+            yield Batch(embeddings, table[:, 0].long(), table[:, 1])
 
-    def embed_sparsely(self, pixels: Tensor) -> Tensor:
-        """As `embed`, but a plain ViT sees only some patches of each image, which saves time."""
-        backbone: Any = self.model.backbone
-        if not isinstance(self.model.backbone, VisionTransformer):
-            return self.embed(pixels)
-        backbone.patch_drop = PatchDropout(
-            self.config.patch_dropout, backbone.num_prefix_tokens, len(pixels)
-        )
-        try:
-            return self.embed(pixels)
-        finally:
-            backbone.patch_drop = nn.Identity()
+    def view(self, images: Images, styles: float | None = None) -> Tensor:
+        """Return a random crop of each image, on the model's device.
 
-    def embed(self, pixels: Tensor) -> Tensor:
-        """Embed with gradients. Only the backbone runs in mixed precision; losses stay in FP32."""
-        with autocast(self.model.device, self.mixed):
-            own = self.model.embed(pixels[ranks.share(len(pixels))])
-        return ranks.gather(own, len(pixels))
+        With `styles`, return a strong view: whole but bent, with that scale on the share restyled.
+        """
+        device, numbers = self.model.device, torch.rand(len(images), Draws.COLUMNS)
+        draws = Draws(numbers, upload(numbers, device))
+        return self._view(upload(images.pixels(), device), draws, styles)
+
+    def embed(self, pixels: Tensor, *, sparsely: bool = False) -> Tensor:
+        """Embed with gradients. A plain ViT saves time if it may see its patches `sparsely`."""
+        return self._embed_share(ranks.own(pixels), len(pixels), sparsely=sparsely)
 
     def embed_all(self, images: Images) -> Tensor:
         own = embed_unchecked(self.model, images[ranks.share(len(images))], mixed=self.mixed)
@@ -160,6 +172,7 @@ class Trainer:
         parameters = [parameter for group, _ in groups for parameter in group]
         loss_at = ranks.averaging(loss_at, parameters)
         progress = tqdm(range(steps), title, unit="step", leave=False, disable=None)
+        unchecked = []
         for step in progress:
             warmth = min(1, (step + 1) / (_WARM_UP * steps))
             for group, (_, rate) in zip(optimiser.param_groups, groups, strict=True):
@@ -167,15 +180,26 @@ class Trainer:
             loss = loss_at(step)
             loss.backward()
             norm = nn.utils.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM, foreach=True)
-            if not (loss + norm).isfinite():
-                raise NumericalError(
-                    f"the loss or its gradient is not finite at step {step + 1} of {title}; "
-                    "lower the learning rate in edgecdl.toml"
-                )
             optimiser.step()
             optimiser.zero_grad()
-            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            unchecked.append(loss.detach() + 0 * norm)  # which is not finite if either is not
+            if len(unchecked) == _STEPS_TO_CHECK or step + 1 == steps:
+                mean = _finite_mean(torch.stack(unchecked).cpu(), step + 1, title)
+                progress.set_postfix(loss=f"{mean:.3f}", refresh=False)
+                unchecked.clear()
         self.model.zero_grad()
+
+    def _view(self, pixels: Tensor, draws: Draws, styles: float | None) -> Tensor:
+        if styles is None:
+            return crop(pixels, draws, self.config)
+        return restyle(bend(pixels, draws, self.config), draws, styles * self.config.styles)
+
+    def _embed_share(self, views: Tensor, count: int, *, sparsely: bool) -> Tensor:
+        """Only the backbone runs in mixed precision; losses stay in FP32."""
+        share = self.config.patch_dropout if sparsely else 0
+        with autocast(self.model.device, self.mixed), hiding(self.model.backbone, share, count):
+            own = self.model.embed(views)
+        return ranks.gather(own, count)
 
     def _optimiser(
         self, groups: Sequence[tuple[Sequence[nn.Parameter], float]]
@@ -184,3 +208,13 @@ class Trainer:
         if self.config.optimiser == "sgd":
             return torch.optim.SGD(listed, momentum=0.9, weight_decay=self.config.weight_decay)
         return torch.optim.AdamW(listed, weight_decay=self.config.weight_decay, fused=True)
+
+
+def _finite_mean(losses: Tensor, last_step: int, title: str) -> float:
+    if not losses.isfinite().all():
+        step = last_step - len(losses) + int(losses.isfinite().int().argmin()) + 1
+        raise NumericalError(
+            f"the loss or its gradient is not finite at step {step} of {title}; "
+            "lower the learning rate in edgecdl.toml"
+        )
+    return float(losses.mean())

@@ -48,7 +48,7 @@ def adapt(job: AdaptJob) -> None:
             weights = image_weights(logits.detach().softmax(1), usual)
             usual.lerp_(logits.detach().softmax(1).mean(0), 1 - _RUNNING_MEAN)
             kept = weights > 0
-            viewed = model.head(trainer.embed(trainer.strong_view(images[kept.cpu()], 0)))
+            viewed = model.head(trainer.embed(trainer.view(images[kept.cpu()], 0)))
             losses = _likelihood_ratio(logits[kept]) + _symmetric_entropy(viewed, logits[kept])
             return (weights[kept] * losses).sum() / len(images)
 

@@ -43,11 +43,11 @@ def adapt_with_replay(job: AdaptJob) -> None:
     replay_order = weighted_batches(job.replay_weights, size)
 
     def forward(batch: Tensor) -> tuple[Tensor, Tensor | float]:
-        views = trainer.strong_view(job.images[batch], styles.styles)
+        views = trainer.view(job.images[batch], styles.styles)
         if not len(replay := job.replay[next(replay_order)]):
-            return job.model.head(trainer.embed_sparsely(views)), 0.0
-        views = torch.cat([views, trainer.strong_view(replay.images, styles.styles)])
-        own, replayed = trainer.embed_sparsely(views).tensor_split([len(batch)])
+            return job.model.head(trainer.embed(views, sparsely=True)), 0.0
+        views = torch.cat([views, trainer.view(replay.images, styles.styles)])
+        own, replayed = trainer.embed(views, sparsely=True).tensor_split([len(batch)])
         return job.model.head(own), replay_loss(replayed, replay.labels, replay.confidence)
 
     steps = job.config.adapt.epochs * steps_per_epoch(len(job.images), size)
