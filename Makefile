@@ -21,12 +21,14 @@ lint: .venv/installed
 	$(BIN)/pip install --no-compile --editable '.[host,cpu,dev]'
 	touch $@
 
-# Other builds of ONNX Runtime, for the tests that run under them. They cannot share a venv.
+# Other runtimes, for the tests that run under them. Builds of ONNX Runtime cannot share a venv,
+# and OpenVINO would compete for `auto` in every test.
 .venv/runtimes/installed: | .venv/installed
 	mkdir -p $(@D)
 	$(BIN)/pip install --target $(@D)/oldest --no-deps \
 		'onnxruntime==1.17.3; python_version < "3.13"' 'numpy==1.26.4; python_version < "3.13"'
 	$(BIN)/pip install --target $(@D)/gpu --no-deps 'onnxruntime-gpu; platform_machine == "x86_64"'
+	$(BIN)/pip install --target $(@D)/openvino --no-compile --no-deps openvino openvino-telemetry
 	touch $@
 
 # A real RTSP server and a real S3 server. Without micromamba, their tests skip and say so.

@@ -135,3 +135,29 @@ def test_bench_reports_every_stage(learnt):
     assert (
         min(result[key] for key in ("images_per_second", "startup_seconds", "peak_memory_mb")) > 0
     )
+
+
+OPENVINO = """
+import multiprocessing, sys
+from edgecdl_runtime import Classifier
+
+model, *paths = sys.argv[1:]
+cpu, many = Classifier(model, "cpu"), Classifier.for_many(model, "openvino")
+for path, found in zip(paths, many.predict_all(paths), strict=True):
+    assert abs(found.embedding - cpu.predict(path).embedding).max() < 1e-4
+assert len(many.predict_regions(paths[0], 11 * [(0, 0, 20, 20)])) == 11
+child = multiprocessing.get_context("fork").Process(target=Classifier, args=[model], daemon=True)
+child.start()
+child.join(60)
+print(child.exitcode, Classifier(model).backend_reason)
+"""
+
+
+def test_openvino_agrees_with_the_cpu_works_after_a_fork_and_reports_to_nobody(
+    learnt, day, tmp_path
+):
+    environment = {"HOME": str(tmp_path), "PATH": os.environ["PATH"], **other_runtime("openvino")}
+    command = [sys.executable, "-c", OPENVINO, learnt / "model.edgecdl", *day.rglob("*.png")]
+    told = subprocess.check_output(command, env=environment, text=True)
+    assert told.startswith("0 the fastest to pass the probes (openvino ")
+    assert not list(tmp_path.iterdir())  # its telemetry would keep an identifier there

@@ -20,6 +20,7 @@ from edgecdl_export import Check, Source, build
 from edgecdl_export.operators import check_for_tensorrt
 from edgecdl_export.parity import Outputs, compare, fault
 from edgecdl_runtime import Classifier
+from edgecdl_runtime.backends.onnxruntime import may_overflow
 from edgecdl_runtime.errors import BackendError, InputError, NumericalError
 from tests.support import (
     CLASSES,
@@ -101,6 +102,18 @@ def test_the_oldest_onnx_runtime_and_numpy_pass_the_probes(exported):
         assert b"before 1.20 corrupts its memory" in result.stderr
     else:
         assert result.stdout.startswith(b"cpu 1.17.")
+
+
+def test_only_weights_of_seven_bits_are_trusted_not_to_overflow(exported, monkeypatch):
+    graph, weights = exported.path.read_bytes(), onnx.load(exported.path).graph.initializer
+    signed = [
+        onnx.numpy_helper.to_array(w) for w in weights if w.data_type == onnx.TensorProto.INT8
+    ]
+    largest = max((np.abs(part.astype(int)).max() for part in signed), default=127)
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr("pathlib.Path.read_bytes", lambda _: b"flags: avx2")
+    assert may_overflow(graph) == (2 * 255 * largest >= 2**15)
+    assert may_overflow(graph) != ((exported.precision, exported.target) == ("int8", "cpu"))
 
 
 def test_statistics_belong_to_the_exported_precision(exported):

@@ -3,6 +3,7 @@
 - TensorRT takes signed, symmetric Q/DQ pairs before each layer, and float biases.
 - On a CPU, convolutions stay in unsigned integers from one to the next.
 - On a CPU, a transformer's activations are scaled afresh in each run, since their outliers vary.
+- On a CPU, weights have 7 bits, so that x86 without VNNI can take its quickest instructions.
 """
 
 import copy
@@ -14,17 +15,19 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from edgecdl_export.anatomy import LAYER_TYPES, backbone_nodes, layers, replace_nodes
 from edgecdl_export.graph import quiet
-from edgecdl_runtime.backends.onnxruntime import open_session
+from edgecdl_export.rounding import balanced
+from edgecdl_runtime.backends.onnxruntime import SEVEN_BITS, open_session
 from edgecdl_runtime.formats.card import Target
 from edgecdl_runtime.frames.images import Pixels
 
 _FLOAT_SHARES = (0.05, 0.15, 0.3, 0.5, 0.7, 0.85)  # of the layers, in the attempts after the first
 _FOLLOWERS = ("Add", "Clip", "MaxPool", "Relu")
 _RANKING_IMAGES = 8
+_LARGEST_WEIGHT = 64  # in steps, with ONNX Runtime's `reduce_range`
 
 
 def attempts(
@@ -92,15 +95,23 @@ def _quantise(
 
     with tempfile.TemporaryDirectory() as scratch, quiet():
         source, result = Path(scratch, "float.onnx"), Path(scratch, "int8.onnx")
-        onnx.save(model, source)
+        onnx.save(_with_balanced_weights(model, names) if target == "cpu" else model, source)
         if calibration is None:
-            quantize_dynamic(source, result, ["MatMul"], per_channel=True, nodes_to_quantize=names)
+            quantize_dynamic(
+                source,
+                result,
+                ["MatMul"],
+                per_channel=True,
+                reduce_range=True,
+                nodes_to_quantize=names,
+            )
         elif target == "cpu":
             quantize_static(
                 source,
                 result,
                 _Feed(calibration),
                 per_channel=True,
+                reduce_range=True,
                 activation_type=QuantType.QUInt8,
                 op_types_to_quantize=[*LAYER_TYPES, *_FOLLOWERS],
                 nodes_to_quantize=_with_followers(model, names),
@@ -120,7 +131,20 @@ def _quantise(
                     "OpTypesToExcludeOutputQuantization": list(LAYER_TYPES),
                 },
             )
-        return onnx.load(result)
+        quantised = onnx.load(result)
+    quantised.doc_string = SEVEN_BITS if target == "cpu" else ""
+    return quantised
+
+
+def _with_balanced_weights(model: ModelProto, names: list[str]) -> ModelProto:
+    """Round the convolutions' weights ourselves. The quantiser then finds them on its steps."""
+    result = copy.deepcopy(model)
+    chosen = {n.input[1] for n in layers(model) if n.name in names and n.op_type == "Conv"}
+    for tensor in result.graph.initializer:
+        if tensor.name in chosen:
+            weights = balanced(numpy_helper.to_array(tensor), _LARGEST_WEIGHT)
+            tensor.CopyFrom(numpy_helper.from_array(weights, tensor.name))
+    return result
 
 
 def _with_followers(model: ModelProto, names: list[str]) -> list[str]:

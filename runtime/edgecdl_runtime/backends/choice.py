@@ -13,7 +13,7 @@ from edgecdl_runtime.frames.images import Pixels
 from edgecdl_runtime.statistics.gmm import Floats
 
 _LOGIT_SLACK = 20  # a logit is 16 times a cosine, so it moves at most 16 times as far
-_TIMED_RUNS = 5
+_TIMED_RUNS = 3
 
 
 class Backend(Protocol):

@@ -44,6 +44,12 @@ def _new(function: str, *arguments: object) -> c_void_p:
     return handle
 
 
+def has_driver() -> bool:
+    with suppress(BackendError):
+        return bool(_driver())
+    return False
+
+
 def describe_gpu() -> str:
     name, version = ctypes.create_string_buffer(256), ctypes.c_int()
     _call("cuInit", 0)

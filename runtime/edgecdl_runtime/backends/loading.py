@@ -9,7 +9,8 @@ from typing import Literal, get_args
 
 from edgecdl_runtime.backends.choice import Backend, Choice, choose
 from edgecdl_runtime.backends.engines import Engines
-from edgecdl_runtime.backends.onnxruntime import OnnxRuntime, check_half_on_cpu
+from edgecdl_runtime.backends.onnxruntime import OnnxRuntime, check_half_on_cpu, may_overflow
+from edgecdl_runtime.backends.openvino import OpenVino
 from edgecdl_runtime.backends.tensorrt import TensorRT, describe_machine
 from edgecdl_runtime.errors import BackendError, FormatError, InputError
 from edgecdl_runtime.formats import archive
@@ -19,7 +20,7 @@ from edgecdl_runtime.system.files import read_file
 
 _log = logging.getLogger(__name__)
 
-BackendName = Literal["auto", "tensorrt", "cuda", "cpu"]
+BackendName = Literal["auto", "tensorrt", "cuda", "openvino", "cpu"]
 _Openers = dict[str, Callable[[], Backend]]
 
 
@@ -56,7 +57,8 @@ def _read(path: Path, options: Options) -> tuple[Card, _Openers]:
         beside = card_beside(path)
         card = Card.from_json(read_file(beside, "the card exported with the engine"), beside)
         refuse = _refusing("an engine runs on TensorRT alone")
-        return card, {"tensorrt": lambda: TensorRT(data), "cuda": refuse, "cpu": refuse}
+        others = dict.fromkeys(("cuda", "openvino", "cpu"), refuse)
+        return card, {"tensorrt": lambda: TensorRT(data), **others}
     if data.startswith(archive.MAGIC):
         return _of_bundle(Bundle.from_bytes(data, str(path)), options)
     try:
@@ -89,12 +91,15 @@ def _openers(graph: bytes, card: Card, options: Options, cpu: Backend | None = N
     openers: _Openers = {
         "tensorrt": on_tensorrt,
         "cuda": lambda: OnnxRuntime(graph, "cuda"),
+        "openvino": lambda: OpenVino(graph, options.threads),
         "cpu": on_cpu,
     }
     if card.precision == "int8":  # CUDA would leave its integer operators to the CPU
         openers["cuda"] = _refusing("it has no INT8")
         if card.target == "cpu":
             openers["tensorrt"] = _refusing("its INT8 must be exported with --target tensorrt")
+        if may_overflow(graph):
+            openers["openvino"] = _refusing("this INT8 would overflow; export it with --target cpu")
     return openers
 
 

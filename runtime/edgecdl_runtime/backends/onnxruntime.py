@@ -1,6 +1,7 @@
 """Run a graph with ONNX Runtime, on the CPU or with CUDA."""
 
 import io
+import platform
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, Literal
@@ -8,12 +9,15 @@ from typing import Any, Literal
 from edgecdl_runtime.errors import BackendError, MissingExtraError, first_line
 from edgecdl_runtime.frames.images import Pixels
 from edgecdl_runtime.statistics.gmm import Floats
+from edgecdl_runtime.system.cores import usable_cores
 
+SEVEN_BITS = "INT8 weights have 7 bits"  # as a model's doc string, which comes before its graph
+_HEADER = 256  # bytes
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
 
 def open_session(graph: bytes, name: Literal["cpu", "cuda"] = "cpu", threads: int = 0) -> Any:
-    """Return a session on that very provider. With `threads` 0 it uses every core."""
+    """Return a session on that very provider. With `threads` 0 it uses every usable core."""
     try:
         import onnxruntime
     except ModuleNotFoundError:
@@ -26,9 +30,9 @@ def open_session(graph: bytes, name: Literal["cpu", "cuda"] = "cpu", threads: in
             onnxruntime.preload_dlls()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures reach us as exceptions
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = threads or usable_cores()  # left to itself, it ignores affinity
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle between frames
-    if not _has_vnni():  # INT8 would overflow; with VNNI it does not, and this halves its speed
+    if may_overflow(graph):
         options.add_session_config_entry("session.x64quantprecision", "1")
     try:
         session = onnxruntime.InferenceSession(graph, options, [provider], enable_fallback=False)
@@ -51,9 +55,14 @@ def check_half_on_cpu() -> None:
         )
 
 
-def _has_vnni() -> bool:
-    flags = Path("/proc/cpuinfo")
-    return flags.exists() and b"_vnni" in flags.read_bytes()
+def may_overflow(graph: bytes) -> bool:
+    """Whether this CPU's quickest INT8 could overflow on a graph.
+
+    Without VNNI, x86 adds pairs of products in 16 bits, which holds them only for 7-bit weights.
+    """
+    if platform.machine() != "x86_64" or SEVEN_BITS.encode() in graph[:_HEADER]:
+        return False
+    return b"_vnni" not in Path("/proc/cpuinfo").read_bytes()
 
 
 class OnnxRuntime:

@@ -22,7 +22,7 @@ from edgecdl_runtime.system.files import sole_writer, write_atomically
 from edgecdl_runtime.system.urls import PIPELINE
 
 _OLDEST = {"onnxruntime": (1, 17), "onnxruntime-gpu": (1, 21), "tensorrt": (10, 3)}
-_PACKAGES = ("edgecdl", "numpy", "pillow", *_OLDEST, "polygraphy", "av", "paho-mqtt")
+_PACKAGES = ("edgecdl", "numpy", "pillow", *_OLDEST, "openvino", "polygraphy", "av", "paho-mqtt")
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _backend(device: Device, asked: BackendName) -> str:
         gpu = describe_gpu()
     except BackendError:
         return found
-    if asked == "auto" and classifier.backend.name == "cpu":
+    if asked == "auto" and classifier.backend.name in ("cpu", "openvino"):
         raise BackendError(f"there is a GPU ({gpu}), but the model runs on {found}")
     return found
 
