@@ -11,7 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from edgecdl import Project
 from edgecdl.fleet import run_cycle
-from edgecdl.fleet.alerts import Alert
+from edgecdl.fleet.alerts import Alert, _lost_gpu
+from edgecdl.model import inference
 from edgecdl_runtime.errors import InputError
 from tests.support import DUSK, configure, enrol, frames, run, run_json, send, serving
 
@@ -134,3 +135,22 @@ def test_another_camera_is_another_alert_and_another_count_is_not():
     texts = [f"camera cam{n}: rtsp://10.0.0.{n}: {m} frames" for n, m in ((1, 5), (1, 6), (2, 5))]
     first, again, other = (Alert("device problem", "gate", text).identity for text in texts)
     assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("used", "count"),
+    [(["cpu"], 0), (["cpu", "cpu"], 0), (["cuda:0", "cpu"], 1), (["cpu", "cuda"], 0)],
+)
+def test_a_cycle_that_falls_back_to_the_cpu_is_an_alert(host, used, count):
+    (version,) = host.log()
+    rounds = (version.round.model_copy(update={"device": name, "batch": 1}) for name in used)
+    history = [version.model_copy(update={"round": own}) for own in rounds]
+    assert len(list(_lost_gpu([*history, version]))) == count
+
+
+def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(monkeypatch, caplog):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr(inference, "has_driver", lambda: True)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert (inference.choose_device("cpu").type, caplog.text) == ("cpu", "")
+    assert (inference.choose_device(None).type, "finds no GPU" in caplog.text) == ("cpu", True)

@@ -15,7 +15,13 @@ from edgecdl.store.cycles import CycleRecord
 from edgecdl_runtime.errors import ExchangeError
 
 Kind = Literal[
-    "cycle failed", "needs labels", "rolled back", "waiting", "device silent", "device problem"
+    "cycle failed",
+    "needs labels",
+    "rolled back",
+    "waiting",
+    "gpu lost",
+    "device silent",
+    "device problem",
 ]
 _SEARCHED = 100  # records, for the last cycle that ended
 
@@ -76,6 +82,7 @@ def _of_the_project(project: Project) -> Iterator[Alert]:
     for domain in domains:
         if text := _why_labels(project, lifecycle, history, domain):
             yield Alert("needs labels", domain, text)
+    yield from _lost_gpu(history)
     if (current := lifecycle.current) and not wait and current != lifecycle.base:
         yield _unpublished(project, lifecycle, current)
     for name, release in project.inbox.releases().items():
@@ -83,6 +90,13 @@ def _of_the_project(project: Project) -> Iterator[Alert]:
         if version in lifecycle.versions and lifecycle.state(version or 0) == "withdrawn":
             text = f"{name} has gone back to version {version}, which was withdrawn."
             yield Alert("device problem", name, f"{text} `edgecdl publish --again` replaces it.")
+
+
+def _lost_gpu(history: list[Version | Refusal]) -> Iterator[Alert]:
+    used = [entry.round.device for entry in history if entry.round.batch is not None]
+    if used[1:] and used[-1] == "cpu" != used[-2]:
+        text = f"A cycle trained on the CPU, where the one before had {used[-2]}."
+        yield Alert("gpu lost", "", f"{text} Check the driver with `nvidia-smi`.")
 
 
 def _unpublished(project: Project, lifecycle: Lifecycle, current: int) -> Alert:

@@ -1,5 +1,7 @@
 """Run a model over a set of images, without gradients."""
 
+import logging
+import os
 import re
 
 import torch
@@ -9,14 +11,18 @@ from tqdm import tqdm
 from edgecdl.config import Training
 from edgecdl.data.sets import Images
 from edgecdl.model.student import Model
+from edgecdl_runtime.backends.cuda import has_driver
 from edgecdl_runtime.errors import InputError, NumericalError
+from edgecdl_runtime.system.cores import usable_cores
 
+_log = logging.getLogger(__name__)
 _BATCH = 64
 
 
 def choose_device(name: str | None) -> torch.device:
     """Return the device asked for, never another; by default CUDA when present, else the CPU."""
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))  # it knows no quotas
+    name = name or _default_device()
     if not re.fullmatch(r"cpu|cuda(:\d)?", name):
         raise InputError(f"the device {name!r} is unknown; use cpu, cuda or cuda:N")
     device = torch.device(name)
@@ -26,6 +32,18 @@ def choose_device(name: str | None) -> torch.device:
             "check the driver, or use --device cpu"
         )
     return device
+
+
+def _default_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if has_driver() and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        _log.warning(
+            "there is an NVIDIA driver, but torch %s finds no GPU, so the CPU does the work; "
+            "check `nvidia-smi`, or choose --device cpu",
+            torch.__version__,
+        )
+    return "cpu"
 
 
 def embed_all(model: Model, images: Images) -> Tensor:
