@@ -9,8 +9,6 @@ from PIL import Image
 from edgecdl.fleet import collect, run_cycle
 from edgecdl.store.inputs import read_labelled
 from edgecdl_runtime import Classifier, Device
-from edgecdl_runtime.device.settings import Camera
-from edgecdl_runtime.device.views import IN_TURN, View
 from edgecdl_runtime.errors import InputError
 from tests.support import CLASSES, DUSK, SIZE, enrol, frames, key_of, run, run_json
 
@@ -113,15 +111,6 @@ def test_a_camera_whose_folder_is_gone_stops_no_other(device, day, tmp_path):
     result = run("device", "run", "--state", device.state, "--json")
     assert [json.loads(line)["camera"] for line in result.stdout.splitlines()] == ["here"] * 30
     assert (result.exit_code, "holds no images" in result.stderr) == (1, True)
-
-
-def test_a_live_cameras_changed_regions_never_wait_and_the_others_take_turns(device):
-    regions = {str(n): (n / 12, 0, (n + 1) / 12, 1) for n in range(12)}
-    view = View(device, "lot", Camera(source="/dev/video0", regions=regions), lambda *_: True)
-    first, second, third = (set(view.classify(FRAME)) for _ in range(3))
-    assert (len(first), len(second), second | third) == (12, IN_TURN, first)
-    changed = np.hstack([*frames(1, 4), *TILES[4:]])
-    assert set(view.classify(changed)) == first
 
 
 def test_a_busy_camera_crowds_no_other_out_of_the_buffer(device):

@@ -5,18 +5,21 @@ import io
 import struct
 import zlib
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from edgecdl.data.pictures import Pictures
+from edgecdl.data.pictures import Forms, Pictures, png
 from edgecdl.store.inputs import read_entries
 from edgecdl.store.library import Library
 from edgecdl_runtime import ImageError
 from edgecdl_runtime.classifier import attempt
-from edgecdl_runtime.frames.images import prepare
+from edgecdl_runtime.frames.arrays import from_array
+from edgecdl_runtime.frames.images import WHOLE, detach, prepare
+from edgecdl_runtime.frames.yuv import VideoFrame
 from edgecdl_runtime.server import make_app
 from tests.support import SIZE, frames, run
 
@@ -196,3 +199,45 @@ def test_names_stay_text_in_csv(learnt, day, tmp_path, monkeypatch):
         (names[2], "rows", False),
     ]
     assert result.exit_code == 1
+
+
+@given(
+    st.integers(1, 16), st.integers(5, 9), st.integers(5, 9), st.sampled_from([3, 4]), st.booleans()
+)
+def test_a_large_array_is_averaged_over_whole_blocks(factor, rows, columns, channels, is_view):
+    shape = (factor * rows, factor * columns, channels)
+    array = np.random.default_rng(factor).choice(np.uint8([0, 7, 130, 255, 255]), shape)
+    array[:factor] = 255
+    array = np.pad(array, [(1, 1), (1, 1), (0, 0)])[1:-1, 1:-1] if is_view else array
+    means = array[..., 2::-1].reshape(rows, factor, columns, factor, 3).mean((1, 3))
+    found = np.array(from_array(array, "bgr", min(rows, columns)))
+    np.testing.assert_array_equal(found, np.floor(means + 0.5))
+
+
+@pytest.mark.parametrize("shape", [(1080, 1920), (1081, 1921), (720, 1280), (500, 301)])
+@pytest.mark.parametrize("region", [WHOLE, (0.1, 0.3, 0.9, 1)])
+def test_every_way_in_gives_nearly_the_same_pixels_and_loses_no_thin_line(shape, region):
+    frame = np.full((*shape, 3), (200, 160, 40), np.uint8)
+    frame[-1], frame[:, shape[1] // 2 + 1] = 0, 0
+    exact = prepare(Image.fromarray(frame), 224, region=region).astype(int)
+    reversed_copy = frame[..., ::-1].copy()
+    ways = [
+        prepare(frame, 224, region=region),
+        prepare(reversed_copy, 224, "bgr", region),
+        prepare(reversed_copy[..., ::-1], 224, region=region),
+        prepare(detach(frame, 224, region=region), 224, region=region),
+    ]
+    assert all(np.array_equal(ways[0], other) for other in ways)
+    yuv = av.VideoFrame.from_ndarray(frame, "rgb24").reformat(format="yuv444p")
+    for found in (ways[0], prepare(VideoFrame(yuv), 224, region=region)):
+        assert np.abs(found - exact).mean() < 1
+        for line in (np.s_[-4:, 50], np.s_[50, 105:120]):
+            darkness, expected = (
+                (p[50, 50, 0] - p[line][:, 0].astype(int)).sum() for p in (found, exact)
+            )
+            assert darkness > 0.75 * expected > 0
+
+
+def test_an_array_has_the_key_of_its_lossless_file():
+    frame = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
+    assert Forms.of(frame, 224, keep=False).key == Forms.of(png(frame), 224, keep=False).key

@@ -175,7 +175,7 @@ def test_an_mjpeg_camera_is_read_with_its_password_however_it_begins(first_bound
                     time.sleep(0.01)
 
     with serving(Camera) as port, opened(f"http://cam:ab%2312@127.0.0.1:{port}/stream") as source:
-        assert np.abs(next_frame(source).picture - frames(0, 1)[0].astype(int)).mean() < 6
+        assert np.abs(next_frame(source).picture.whole() - frames(0, 1)[0].astype(int)).mean() < 6
 
 
 def test_a_pipeline_gives_its_colours_at_the_rate_asked_and_its_error_is_told():
@@ -188,7 +188,7 @@ def test_a_pipeline_gives_its_colours_at_the_rate_asked_and_its_error_is_told():
         found = [next_frame(source) for _ in range(9)]
         wait_until(wrong.problem)
         assert 'no element "nothing"' in wrong.problem()
-    assert np.abs(found[0].picture - np.array([200, 100, 40])).max() <= 5
+    assert np.abs(found[0].picture.whole() - np.array([200, 100, 40])).max() <= 5
     assert sum(frame.seconds for frame in found[1:]) > 0.7
 
 
@@ -204,7 +204,9 @@ def test_a_v4l2_camera_that_stalls_or_is_unplugged_is_opened_again(
         monkeypatch.setattr("edgecdl_runtime.frames.live.SILENCE", 3)
     with opened("/dev/video77", backlog=99, format="yuyv422", size="96x32", rate=100) as source:
         wait_until(lambda: "trying again" in caplog.text)
-        pictures = [next_frame(source).picture for _ in range(11)]  # ten outlive their driver
+        pictures = [
+            next_frame(source).picture.whole() for _ in range(11)
+        ]  # ten outlive their driver
     assert ("in time" if stalls else "No such device") in caplog.text
     assert {picture.shape for picture in pictures} == {(32, 96, 3)}
     assert np.abs(np.array(pictures) - np.array([203, 92, 44])).max() <= 3

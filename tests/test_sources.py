@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from edgecdl.store.inputs import read_unlabelled
-from edgecdl_runtime.frames.video import pixels_of, video_frames
+from edgecdl_runtime.frames.video import video_frames
+from edgecdl_runtime.frames.yuv import VideoFrame
 from tests.support import (
     frames,
     run,
@@ -41,7 +42,8 @@ def test_a_phones_video_is_turned_and_mirrored_as_a_player_would(tmp_path, rotat
     (frame,) = frames(0, 1)
     path = write_video(tmp_path / "phone.mov", [frame], rotation=rotation, hflip=hflip)
     ((found, _),), turned = video_frames(path), np.rot90(frame, rotation // 90)
-    np.testing.assert_array_equal(found, turned[:, ::-1] if hflip else turned)
+    for pixels in (found.whole(), found.squared(len(frame))):
+        np.testing.assert_array_equal(pixels, turned[:, ::-1] if hflip else turned)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,8 @@ def test_a_frames_colour_matrix_and_range_are_heeded_and_its_transfer_is_not(mat
     frame.colorspace, frame.color_range = matrix, levels
     if hasattr(frame, "color_trc"):
         frame.color_trc = 9  # logarithmic
-    assert np.abs(pixels_of(frame) - np.array(rgb)).max() <= 3
+    for pixels in (VideoFrame(frame).whole(), VideoFrame(frame).squared(8)):
+        assert np.abs(pixels - np.array(rgb)).max() <= 3
 
 
 @pytest.mark.parametrize("name", ["a.3gp", "a.flv", "a.hevc", "a.gif", "a.webp", "a.png"])

@@ -61,7 +61,7 @@ def test_a_step_takes_two_copies_and_never_waits(model, monkeypatch, method):
     monkeypatch.setattr(training, "autocast", lambda *_: nullcontext())
     monkeypatch.setattr(Head, "rowless", lambda _: torch.zeros(2))
     clip = torch.nn.utils.clip_grad_norm_
-    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *given, foreach: clip(*given))
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *given, **_: clip(*given))
     config = Config().override(training={"relative_rates": False, "optimiser": "sgd", "flip": True})
     images = Images.of(torch.randint(256, (8, SIZE, SIZE, 3), dtype=torch.uint8))
     data, ones, model = Labelled(images, torch.arange(8) % 2), torch.ones(8), model.to("meta")

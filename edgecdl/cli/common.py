@@ -37,6 +37,12 @@ backend_option = click.option(
     default="auto",
     help="Default: auto, the fastest that passes the model's probes.",
 )
+skip_option = click.option(
+    "--skip-unchanged/--every-frame",
+    default=None,
+    help="Repeat the last answer for a picture that differs only by noise. "
+    "Default: for live cameras with over 8 regions.",
+)
 seed_option = click.option(
     "--seed", type=click.IntRange(0, 2**63 - 1), default=0, help="Seeds the training. Default: 0."
 )

@@ -17,6 +17,7 @@ from edgecdl.cli.common import (
     output_option,
     records,
     show,
+    skip_option,
     state_option,
     table,
 )
@@ -180,10 +181,18 @@ def doctor(backend: BackendName, state: Path, as_json: bool) -> None:
 @device.command()
 @click.option("--out", type=PATH, help="The folder to write. Default: units/ in the state folder.")
 @click.option("--minutes", type=click.IntRange(1), default=240, help="Between syncs. Default: 240.")
+@skip_option
 @backend_option
 @state_option
 @json_option
-def units(out: Path | None, minutes: int, backend: BackendName, state: Path, as_json: bool) -> None:
+def units(
+    out: Path | None,
+    minutes: int,
+    skip_unchanged: bool | None,
+    backend: BackendName,
+    state: Path,
+    as_json: bool,
+) -> None:
     """Write systemd units that sync and, if the device has a live camera, run.
 
     Example: edgecdl device units --minutes 60
@@ -191,7 +200,7 @@ def units(out: Path | None, minutes: int, backend: BackendName, state: Path, as_
     opened = Device(state)
     if not (live := any(is_live(own.source) for own in opened.settings.all_cameras().values())):
         _log.info("no live camera is added with `device camera add`, so the units only sync")
-    made = device_units(opened.state, backend, minutes, run=live)
+    made = device_units(opened.state, backend, minutes, run=live, skip_unchanged=skip_unchanged)
     started = [name for name in made if not re.fullmatch(r"edgecdl-sync.*\.service", name)]
     paths = write_units(out or opened.state / "units", made)
     show(as_json, {"units": paths}, install_commands(paths, started))

@@ -16,6 +16,7 @@ from edgecdl.cli.common import (
     backend_option,
     json_option,
     show,
+    skip_option,
     state_option,
 )
 from edgecdl.cli.predictions import Result, print_predictions, top_option
@@ -33,11 +34,17 @@ _log = logging.getLogger(__name__)
 @click.command()
 @click.argument("source", required=False)
 @top_option
+@skip_option
 @backend_option
 @state_option
 @json_option
 def run(
-    source: str | None, top: int | None, backend: BackendName, state: Path, as_json: bool
+    source: str | None,
+    top: int | None,
+    skip_unchanged: bool | None,
+    backend: BackendName,
+    state: Path,
+    as_json: bool,
 ) -> None:
     """Classify the device's cameras, or SOURCE, filling the buffer and making events.
 
@@ -52,7 +59,7 @@ def run(
             raise click.UsageError("name a SOURCE, or add a camera with `device camera add`")
         _log.info("running version %d", opened.classifier.card.version)
         named = not source and bool(opened.settings.cameras)
-        with closing(watch(opened, cameras, stopping)) as found:
+        with closing(watch(opened, cameras, stopping, skip_unchanged)) as found:
             results = (_result(seen, named=named) for seen in found)
             print_predictions(results, "json" if as_json else "text", top)
 

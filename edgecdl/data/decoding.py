@@ -1,7 +1,6 @@
 """Decode each picture once, on all cores."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -14,12 +13,13 @@ from tqdm import tqdm
 from edgecdl.data.pictures import Forms, Pictures
 from edgecdl_runtime.errors import ImageError, InputError
 from edgecdl_runtime.frames.files import timed_frames
-from edgecdl_runtime.frames.images import Pixels, prepare, read_image
+from edgecdl_runtime.frames.images import Pixels, prepare, read_image, upright
 from edgecdl_runtime.frames.thumbnails import Gallery, is_blank, thumbnail
+from edgecdl_runtime.system.cores import usable_cores
 
 _log = logging.getLogger(__name__)
 _CHUNK = 256  # pictures in memory at a time
-_THREADS = min(os.cpu_count() or 1, 16)
+_MOST_THREADS = 16
 _VIDEO_FRAMES = 1000  # the most that one video gives
 
 _Tag = TypeVar("_Tag")
@@ -49,7 +49,7 @@ def decode(
 
     found, unreadable = [], []
     remaining = iter(tqdm(pictures, "decoding", unit="image", leave=False, disable=None))
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
         while chunk := list(islice(remaining, _CHUNK)):
             for (name, _, tag), result in zip(chunk, pool.map(attempt, chunk), strict=True):
                 if isinstance(result, ImageError):
@@ -73,7 +73,7 @@ def distinct_frames(video: Path, size: int) -> Iterator[Forms | ImageError]:
             if number % stride or is_blank(pixels := prepare(frame, size)):
                 continue
             if seen.admit(thumbnail(pixels)):
-                kept.append(Forms.of(frame, size, keep=True))
+                kept.append(Forms.of(upright(frame), size, keep=True))
             if len(kept) > _VIDEO_FRAMES:
                 kept, stride = kept[::2], 2 * stride
     except ImageError as error:

@@ -36,7 +36,8 @@ class Forms:
 
     @classmethod
     def of(cls, picture: bytes | Pixels, size: int, *, keep: bool) -> "Forms":
-        pixels = prepare(picture, size)
+        # An array takes the way of its lossless file, so that both have one key.
+        pixels = prepare(picture if isinstance(picture, bytes) else Image.fromarray(picture), size)
         cells = thumbnail(pixels).astype(_CELL).tobytes()
         file = _compress(picture, size) if keep else None
         return cls(fingerprint(pixels.tobytes()), pixels, cells, file)

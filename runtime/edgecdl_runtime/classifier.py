@@ -1,6 +1,5 @@
 """Classify pictures with an exported model."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,10 +16,10 @@ from edgecdl_runtime.formats.bundle import Bundle
 from edgecdl_runtime.frames.images import Color, Picture, Pixels, prepare
 from edgecdl_runtime.frames.regions import Box, cut
 from edgecdl_runtime.statistics.gmm import Floats
+from edgecdl_runtime.system.cores import usable_cores
 from edgecdl_runtime.system.files import PathLike
 
-_CORES = os.cpu_count() or 1
-_WORKERS = min(_CORES, 8)
+_MOST_WORKERS = 8
 _BATCH = 8  # a larger one is no faster on a CPU, and takes more memory
 
 
@@ -63,7 +62,7 @@ class Classifier:
     @classmethod
     def for_many(cls, model_path: PathLike, backend: BackendName = "auto") -> "Classifier":
         """Return one for `predict_all`: a core does more with its own image than with a share."""
-        return cls(model_path, backend, threads=_CORES // _WORKERS)
+        return cls(model_path, backend, threads=usable_cores() // _workers())
 
     def predict(self, image: Picture, color: Color = "rgb") -> Prediction:
         """Classify a path, encoded bytes, a PIL image or a uint8 array in the order `color`."""
@@ -74,7 +73,7 @@ class Classifier:
     ) -> list[Prediction]:
         """Classify each box of a frame: (left, top, right, bottom), in pixels."""
         size = self.card.image_size
-        return self.classify([prepare(part, size) for part in cut(frame, boxes, color)])
+        return self.classify([prepare(part, size) for _, part in cut(frame, boxes, color)])
 
     def classify(self, images: Sequence[Pixels]) -> list[Prediction]:
         """Take images that are prepared. Any error is the model's, and not an image's."""
@@ -94,10 +93,10 @@ class Classifier:
         if isinstance(images, str | bytes) or getattr(images, "shape", ())[2:] == (3,):
             raise InputError("got one image, not several; use `predict`, or put it in a list")
         waiting: deque[Future[Prediction | ImageError]] = deque()
-        with ThreadPoolExecutor(_WORKERS) as pool:
+        with ThreadPoolExecutor(workers := _workers()) as pool:
             for image in images:
                 waiting.append(pool.submit(attempt, self.predict, image))
-                if len(waiting) > 2 * _WORKERS:
+                if len(waiting) > 2 * workers:
                     yield waiting.popleft().result()
             yield from (future.result() for future in waiting)
 
@@ -110,6 +109,10 @@ class Classifier:
         unknown = self.card.gmm.novelty(embeddings)[0] > self.card.unknown_above
         label = self.card.classes[logits.argmax()]
         return Prediction(label, probabilities[label], bool(unknown), embeddings[0], probabilities)
+
+
+def _workers() -> int:
+    return min(usable_cores(), _MOST_WORKERS)
 
 
 def attempt(

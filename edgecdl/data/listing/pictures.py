@@ -5,8 +5,6 @@ from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 
-import numpy as np
-
 from edgecdl.data.listing import Entry
 from edgecdl_runtime.errors import ImageError, InputError
 from edgecdl_runtime.frames.images import Pixels, upright
@@ -18,12 +16,12 @@ def pictures_of(entries: Iterable[Entry]) -> Iterator[Path | Pixels | ImageError
     for path, group in groupby(entries, attrgetter("path")):
         boxes = [entry.box for entry in group]
         try:
-            frame = upright(path) if any(boxes) else None
+            frame = upright(path) if any(boxes) else path
         except ImageError as error:
             yield from [error] * len(boxes)
             continue
         for box in boxes:
             try:
-                yield np.array(cut(frame, [box])[0]) if frame and box else path
+                yield cut(frame, [box])[0][1].copy() if box else path
             except InputError as error:
                 raise InputError(f"{path}: {error}") from None

@@ -55,14 +55,6 @@ class Announcer:
                 **found.as_dict(),
             )
 
-    def rest(self, place: Place, seconds: float) -> None:
-        """A region that was not classified, as it looked the same, still votes for its label."""
-        if label := (holder := self._holders[place]).label:
-            holder.see(seconds, label, 1.0)
-
-    def is_settled(self, camera: str, region: str) -> bool:
-        return self._holders[camera, region].is_settled
-
     def close(self, hurry: threading.Event) -> None:
         """The problems that stand are left on record, until the next run."""
         for courier in self._couriers:

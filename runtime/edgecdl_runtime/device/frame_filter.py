@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
-from PIL import Image
 
 from edgecdl_runtime.classifier import Classifier, Prediction
 from edgecdl_runtime.device.selection import OVERHEAD, ROLES, Candidate, Claim, Selection
 from edgecdl_runtime.device.visits import Visits
 from edgecdl_runtime.formats.card import Card
-from edgecdl_runtime.frames.images import Pixels, Region, encode, shrink
+from edgecdl_runtime.frames.images import Detached, Pixels, Region, encode, shrink
 from edgecdl_runtime.frames.regions import Corners
 from edgecdl_runtime.frames.thumbnails import CELLS, Gallery, Thumbnail, alike, is_blank, thumbnail
 from edgecdl_runtime.statistics.gmm import Gmm
@@ -26,7 +25,7 @@ _PRIOR = 10  # frames' worth of weight that the bundle has in a class's mean
 
 @dataclass(frozen=True)
 class Classified:
-    picture: bytes | Image.Image  # whole, since only a few are worth shrinking to a sample
+    picture: Detached  # whole, since only a few are worth shrinking to a sample
     region: Region
     pixels: Pixels  # as the model saw them
     prediction: Prediction
@@ -37,7 +36,7 @@ class Classified:
 
     @property
     def memory(self) -> int:
-        """The bytes that its picture takes."""
+        """The bytes that its picture takes, at the most."""
         picture = self.picture
         return len(picture) if isinstance(picture, bytes) else 4 * picture.width * picture.height
 

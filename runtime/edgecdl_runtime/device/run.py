@@ -11,8 +11,6 @@ from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
 
-from PIL import Image
-
 from edgecdl_runtime.backends.loading import BackendName
 from edgecdl_runtime.classifier import Classifier, Prediction
 from edgecdl_runtime.device import sync
@@ -32,8 +30,8 @@ from edgecdl_runtime.exchange import Exchange, absolute, bundle_path
 from edgecdl_runtime.formats.enrolment import Enrolment
 from edgecdl_runtime.formats.notices import bars
 from edgecdl_runtime.formats.pack import MAIN_CAMERA, MAX_CAMERAS, Condition, Installed, Pack
-from edgecdl_runtime.frames.images import WHOLE, Color, Picture, Region, detach, upright
-from edgecdl_runtime.frames.regions import Box, Corners, corners
+from edgecdl_runtime.frames.images import WHOLE, Color, Detached, Picture, Region, detach
+from edgecdl_runtime.frames.regions import Box, Corners, cut
 from edgecdl_runtime.system.files import (
     PathLike,
     check_output,
@@ -83,12 +81,21 @@ class Device:
         return self._running.get().classifier
 
     def predict(
-        self, frame: Picture, color: Color = "rgb", *, camera: str | None = None
+        self,
+        frame: Picture,
+        color: Color = "rgb",
+        *,
+        camera: str | None = None,
+        skip_unchanged: bool = False,
     ) -> Prediction:
-        """Classify a frame as `Classifier.predict` does, and offer it to the buffer."""
+        """Classify a frame as `Classifier.predict` does, and offer it to the buffer.
+
+        With `skip_unchanged`, one that differs only by noise gets the camera's last prediction.
+        """
         camera = self._camera(camera)
         region = self.settings.region if camera == MAIN_CAMERA else WHOLE
-        return self._classify([detach(frame, color)], region, camera, [None])[0]
+        picture = detach(frame, self.classifier.card.image_size, color, region)
+        return self._classify([picture], region, camera, [None], skip_unchanged)[0]
 
     def predict_regions(
         self,
@@ -97,13 +104,14 @@ class Device:
         color: Color = "rgb",
         *,
         camera: str | None = None,
+        skip_unchanged: bool = False,
     ) -> list[Prediction]:
         """Classify boxes as `Classifier.predict_regions` does, and offer each to the buffer."""
-        camera, image = self._camera(camera), upright(frame, color)
-        places = [corners(box, image.size) for box in boxes]
-        return (
-            self._classify(list(map(image.crop, places)), WHOLE, camera, places) if places else []
-        )
+        camera, parts = self._camera(camera), cut(frame, boxes, color)
+        size = self.classifier.card.image_size
+        pictures = [detach(part, size) for _, part in parts]
+        places = [box for box, _ in parts]
+        return self._classify(pictures, WHOLE, camera, places, skip_unchanged) if parts else []
 
     def failure(self) -> str | None:
         """Return why the model fails in this process, if it keeps failing."""
@@ -184,12 +192,14 @@ class Device:
 
     def _classify(
         self,
-        pictures: Sequence[bytes | Image.Image],
+        pictures: Sequence[Detached],
         region: Region,
         camera: str,
         boxes: Sequence[Corners | None],
+        skip_unchanged: bool,
     ) -> list[Prediction]:
-        classifier, prepared, predictions = self._running.classify(pictures, region)
+        places = [(camera, box) for box in boxes] if skip_unchanged else None
+        classifier, prepared, predictions = self._running.classify(pictures, region, places)
         if self._stop is None:
             self._start()
         now = time.monotonic()

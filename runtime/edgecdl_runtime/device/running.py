@@ -4,11 +4,12 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 from edgecdl_runtime.classifier import Classifier, Prediction
 from edgecdl_runtime.device.probation import CRASHES, FAILURES, FRAMES, Watch
+from edgecdl_runtime.device.repeats import Repeats
 from edgecdl_runtime.device.updates import Loaded, Updates
 from edgecdl_runtime.errors import EdgecdlError, InputError
 from edgecdl_runtime.frames.images import Picture, Pixels, Region, prepare
@@ -30,6 +31,7 @@ class Running:
         self._failed: deque[bool] = deque(maxlen=FRAMES)  # the release's latest frames
         self._failure = "", 0.0  # the last, and when
         self._watch: Watch | None = None  # while the release is on probation
+        self._repeats: Repeats | None = None
         self._lock = threading.Lock()
 
     def get(self) -> Loaded:
@@ -41,15 +43,18 @@ class Running:
         )
 
     def classify(
-        self, pictures: Sequence[Picture], region: Region
+        self, pictures: Sequence[Picture], region: Region, places: Sequence[Hashable] | None
     ) -> tuple[Classifier, list[Pixels], list[Prediction]]:
-        """A release that keeps failing gives way to the one before, which then answers."""
+        """A release that keeps failing gives way to the one before, which then answers.
+
+        With the names of their `places`, pictures that have not changed may be passed over.
+        """
         loaded, watch = self.get(), self._watch
         pixels = _prepared(pictures, region, loaded.classifier)
         if watch:
             watch.begin_frame()
         try:
-            predictions = loaded.classifier.classify(pixels)
+            predictions = self._predict(loaded.classifier, pixels, places)
         except EdgecdlError as error:
             self._failed.append(True)
             self._failure = str(error), time.monotonic()
@@ -58,7 +63,7 @@ class Running:
                     self._give_up(loaded.release, str(error), partial(_try, pictures, region))
             if self.loaded is loaded:
                 raise
-            return self.classify(pictures, region)
+            return self.classify(pictures, region, places)
         self._failed.append(False)
         if watch and watch.succeed() and self._watch is watch:
             self._watch = None
@@ -85,6 +90,16 @@ class Running:
         with self._lock:
             loaded, self.problems = self._run(change()), []
             return loaded
+
+    def _predict(
+        self, classifier: Classifier, pixels: list[Pixels], places: Sequence[Hashable] | None
+    ) -> list[Prediction]:
+        if places is None:
+            return classifier.classify(pixels)
+        repeats = self._repeats
+        if repeats is None or repeats.classifier is not classifier:
+            repeats = self._repeats = Repeats(classifier)
+        return repeats.classify(pixels, places)
 
     def _run(self, loaded: Loaded) -> Loaded:
         self._failed.clear()

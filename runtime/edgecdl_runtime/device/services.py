@@ -17,6 +17,7 @@ StandardError=journal
 
 [Install]
 WantedBy=multi-user.target"""
+_SKIPPING = {None: [], True: ["--skip-unchanged"], False: ["--every-frame"]}
 _SYNC = """Type=oneshot
 Nice=10
 TimeoutStartSec=3h"""
@@ -26,7 +27,9 @@ def default_state() -> Path:
     return Path.home() / ".local/state/edgecdl"
 
 
-def device_units(state: Path, backend: str, minutes: int, *, run: bool) -> dict[str, str]:
+def device_units(
+    state: Path, backend: str, minutes: int, *, run: bool, skip_unchanged: bool | None = None
+) -> dict[str, str]:
     """The timer counts from the boot, since the clock may be wrong. No unit holds the source."""
     options = ("--state", state, "--backend", backend)
     own = (
@@ -44,6 +47,6 @@ def device_units(state: Path, backend: str, minutes: int, *, run: bool) -> dict[
         ),
     }
     if run:
-        command = own_command("device", "run", *options)
+        command = own_command("device", "run", *options, *_SKIPPING[skip_unchanged])
         units[f"edgecdl-run{own}.service"] = service("Classify the cameras' frames", command, _RUN)
     return units

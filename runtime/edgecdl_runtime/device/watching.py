@@ -13,11 +13,11 @@ from edgecdl_runtime.classifier import Prediction
 from edgecdl_runtime.device.announcer import Announcer
 from edgecdl_runtime.device.run import Device
 from edgecdl_runtime.device.settings import Camera
-from edgecdl_runtime.device.views import View
 from edgecdl_runtime.errors import BackendError, BusyError, EdgecdlError, ImageError, InputError
 from edgecdl_runtime.events.log import FOLDER
 from edgecdl_runtime.frames.files import Frame
-from edgecdl_runtime.frames.sources import Files, Source, open_source
+from edgecdl_runtime.frames.images import Picture, box_of, upright
+from edgecdl_runtime.frames.sources import Files, Source, is_live, open_source
 from edgecdl_runtime.system.files import sole_writer
 from edgecdl_runtime.system.watchdog import Watchdog
 
@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 _POLL = 0.1  # seconds between looks at whether to stop
 _SECONDS_TO_CLAIM = 2
 _BACKLOG = 16  # frames that may wait, where a single one can be an event
+_FEW_REGIONS = 8
 _MOST_FAILURES = 50  # of the backend in a row; a new process may get a working one
 
 
@@ -37,7 +38,10 @@ class Seen:
 
 
 def watch(
-    device: Device, cameras: Mapping[str, Camera], stopping: threading.Event
+    device: Device,
+    cameras: Mapping[str, Camera],
+    stopping: threading.Event,
+    skip_unchanged: bool | None = None,
 ) -> Generator[Seen, None, None]:
     """Yield each prediction, until `stopping` is set or every source has ended."""
     wake = threading.Event()
@@ -46,7 +50,10 @@ def watch(
             name: stack.enter_context(closing(_open(device, name, cameras, wake)))
             for name in cameras
         }
-        watcher = stack.enter_context(closing(_Watcher(device, cameras, sources, stopping)))
+        skipping = {name for name, own in cameras.items() if _skips(device, own, skip_unchanged)}
+        watcher = stack.enter_context(
+            closing(_Watcher(device, cameras, sources, stopping, skipping))
+        )
         watchdog = Watchdog()
         while not stopping.is_set() and not all(source.ended for source in sources.values()):
             wake.clear()
@@ -61,6 +68,14 @@ def watch(
                 wake.wait(_POLL)
         if failures := list(filter(None, (s.problem() for s in sources.values() if s.ended))):
             raise InputError("; ".join(failures))
+
+
+def _skips(device: Device, camera: Camera, asked: bool | None) -> bool:
+    """With many regions, a live camera would otherwise lose whole frames, changes and all."""
+    if asked is not None:
+        return asked
+    is_crowded = is_live(camera.source) and len(camera.regions) > _FEW_REGIONS
+    return is_crowded and not device.settings.events.instant  # whose mark may look like noise
 
 
 def _open(
@@ -86,16 +101,10 @@ class _Watcher:
         cameras: Mapping[str, Camera],
         sources: Mapping[str, Source],
         stopping: threading.Event,
+        skipping: set[str],
     ) -> None:
-        self._device, self._cameras, self._sources, self._stopping = (
-            device,
-            cameras,
-            sources,
-            stopping,
-        )
-        self._views = {
-            name: View(device, name, own, self._is_settled) for name, own in cameras.items()
-        }
+        self._device, self._cameras, self._sources = device, cameras, sources
+        self._stopping, self._skipping = stopping, skipping
         self._announcer: Announcer | None = None
         self._stack, self._failures, self._claim_at = ExitStack(), 0, 0.0
         self._clocks: dict[str, float] = defaultdict(float)
@@ -125,7 +134,7 @@ class _Watcher:
         try:
             if isinstance(frame.picture, ImageError):
                 raise frame.picture
-            found = self._views[camera].classify(frame.picture)
+            found = self._classify(camera, frame.picture)
         except (InputError, BackendError) as error:
             self._failures += isinstance(error, BackendError)
             if self._failures >= _MOST_FAILURES:
@@ -135,12 +144,17 @@ class _Watcher:
         if announcer := self._announcer:
             for region, prediction in found.items():
                 announcer.see((camera, region), self._clocks[camera], prediction)
-            for region in self._cameras[camera].regions.keys() - found.keys():
-                announcer.rest((camera, region), self._clocks[camera])
         return [Seen(camera, region, frame, prediction) for region, prediction in found.items()]
 
     def close(self) -> None:
         self._stack.close()
 
-    def _is_settled(self, camera: str, region: str) -> bool:
-        return self._announcer is None or self._announcer.is_settled(camera, region)
+    def _classify(self, camera: str, picture: Picture) -> dict[str | None, Prediction]:
+        """Return predictions by region; a camera with no regions has one, under None."""
+        skip = camera in self._skipping
+        if not (regions := self._cameras[camera].regions):
+            return {None: self._device.predict(picture, camera=camera, skip_unchanged=skip)}
+        pixels = upright(picture)
+        boxes = [box_of(region, (pixels.shape[1], len(pixels))) for region in regions.values()]
+        found = self._device.predict_regions(pixels, boxes, camera=camera, skip_unchanged=skip)
+        return dict(zip(regions, found, strict=True))

@@ -33,17 +33,12 @@ class Holder:
         self.label, self._rule = label, rule
         self._window: deque[tuple[float, str | None]] = deque()
         self._votes: Counter[str | None] = Counter()
-        self._last = self._last_sure = label  # the last vote, and the last that was for a label
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether the last frame agreed with the state."""
-        return self.label is not None and self._last == self.label
+        self._last_sure = label  # the last vote that was for a label
 
     def see(self, time: float, label: str, confidence: float) -> bool:
         """Return whether this frame is an event. Its label is then the state."""
         vote = label if confidence >= self._rule.min_confidence else None
-        before, self._last = self._last_sure, vote
+        before = self._last_sure
         self._last_sure = before if vote is None else vote
         self._add(time, vote)
         if vote in self._rule.instant:

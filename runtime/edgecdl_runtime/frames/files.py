@@ -6,7 +6,7 @@ from pathlib import Path
 
 from edgecdl_runtime.errors import ImageError, MissingExtraError
 from edgecdl_runtime.frames.folders import is_video
-from edgecdl_runtime.frames.images import Picture, Pixels, animation_frames, is_animation
+from edgecdl_runtime.frames.images import Picture, animation_frames, is_animation
 from edgecdl_runtime.frames.video import video_frames
 
 
@@ -22,7 +22,7 @@ def has_frames(file: Path) -> bool:
     return is_video(file) or is_animation(file)
 
 
-def timed_frames(file: Path) -> Iterator[tuple[Pixels, float]]:
+def timed_frames(file: Path) -> Iterator[tuple[Picture, float]]:
     """Yield each frame of a file that `has_frames`, and the seconds that it lasts."""
     return video_frames(file) if is_video(file) else animation_frames(file)
 

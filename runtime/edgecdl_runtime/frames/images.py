@@ -2,6 +2,8 @@
 
 The whole frame is resized to a square. Nothing is cropped unless a region is given, since a fixed
 camera's subject is often at the edge. Normalisation happens inside the model.
+
+A file's prepared pixels must never change, since their hash is its key in a project's library.
 """
 
 import io
@@ -10,7 +12,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +21,13 @@ from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from edgecdl_runtime.errors import ImageError, InputError, first_line
+from edgecdl_runtime.frames.arrays import Color as Color
+from edgecdl_runtime.frames.arrays import Pixels as Pixels
+from edgecdl_runtime.frames.arrays import check_array, from_array
+from edgecdl_runtime.frames.yuv import VideoFrame
 
-Pixels = NDArray[np.uint8]
-Picture = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
-Color = Literal["rgb", "bgr"]
+Picture = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | VideoFrame
+Detached = bytes | Image.Image | VideoFrame
 Region = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the frame
 WHOLE: Region = (0, 0, 1, 1)
 
@@ -44,7 +49,6 @@ _TURNS = {  # by EXIF orientation
 }
 _ANIMATED = (".gif", ".webp", ".png")
 _UNTIMED_MS = 100  # of a frame that does not tell, as in browsers
-_CHANNELS = (1, 3, 4)
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
@@ -58,6 +62,8 @@ def prepare(picture: Picture, size: int, color: Color = "rgb", region: Region = 
 
     `color` is the channel order of an array; files and PIL images know their own.
     """
+    if isinstance(picture, VideoFrame) and region == WHOLE:
+        return picture.squared(size)
     with _decoded(picture, size, color, region) as image:
         return _resize(image, (size, size), reducing_gap=2)
 
@@ -74,25 +80,34 @@ def shrink(picture: Picture, size: int, region: Region = WHOLE) -> Pixels:
         return _resize(image, (width, height), reducing_gap=1)
 
 
-def detach(picture: Picture, color: Color = "rgb") -> bytes | Image.Image:
-    """Return a copy that stays as it is when the caller reuses its array or rewrites its file."""
+def detach(picture: Picture, size: int, color: Color = "rgb", region: Region = WHOLE) -> Detached:
+    """Return a copy that stays as it is when the caller reuses its array or rewrites its file.
+
+    It is the whole picture, with as much detail as `prepare` and `shrink` take from its `region`.
+    """
     _check(picture, color)
+    if isinstance(picture, VideoFrame):
+        return picture
     if isinstance(picture, str | os.PathLike | bytes):
         return read_image(picture)
     if isinstance(picture, np.ndarray):
-        return _from_array(picture, color)
+        return from_array(picture, color, _least(max(size, _KEPT_SIDE), region))
     with _decoded(picture, max(picture.size), color, WHOLE) as image:
         copy = image.copy()
     copy.info = {}  # it is upright already
     return copy
 
 
-def upright(picture: Picture, color: Color = "rgb") -> Image.Image:
-    """Return it at its full size, in RGB."""
+def upright(picture: Picture, color: Color = "rgb") -> Pixels:
+    """Return it at its full size, with colours in the order RGB. An array is not copied."""
+    _check(picture, color)
+    if isinstance(picture, VideoFrame):
+        return picture.whole()
+    if isinstance(picture, np.ndarray):
+        is_reversed = color == "bgr" and picture.ndim == 3
+        return picture[..., 2::-1] if is_reversed else picture
     with _decoded(picture, MAX_PIXELS, color, WHOLE) as image:
-        opaque = _opaque(image.copy() if image.info else image)
-    opaque.info = {}  # or a tag would turn it again
-    return opaque
+        return np.asarray(_opaque(image))
 
 
 def box_of(region: Region, size: tuple[int, int]) -> tuple[int, int, int, int]:
@@ -130,10 +145,12 @@ def read_image(file: str | os.PathLike[str] | bytes) -> bytes:
 
 @contextmanager
 def _decoded(picture: Picture, side: int, color: Color, region: Region) -> Iterator[Image.Image]:
-    """Yield the upright region in RGB or RGBA. A JPEG's may be reduced, but not below `side`."""
+    """Yield the upright region in RGB or RGBA. It may be reduced, but not below `side`."""
     _check(picture, color)
+    if isinstance(picture, VideoFrame):
+        picture, color = picture.whole(), "rgb"
     if isinstance(picture, np.ndarray):
-        yield _cut(_from_array(picture, color), region)
+        yield _cut(from_array(picture, color, _least(max(side, _KEPT_SIDE), region)), region)
         return
     if isinstance(picture, TiffImageFile) and picture.tile and picture.fp and not picture.tell():
         picture.fp.seek(0)  # it is still unread; see `_opened`
@@ -143,15 +160,22 @@ def _decoded(picture: Picture, side: int, color: Color, region: Region) -> Itera
             yield _cut(_upright(picture), region)
         return
     with _opened(picture, MAX_PIXELS) as image:
-        least = round(side / min(region[2] - region[0], region[3] - region[1]))
+        least = _least(side, region)
         image.draft(None, (least, least))  # JPEG decodes straight to 1/2, 1/4 or 1/8 scale
         yield _cut(_upright(image), region)
+
+
+def _least(side: int, region: Region) -> int:
+    """Return the side that a frame needs, for its region to have `side`."""
+    return round(side / min(region[2] - region[0], region[3] - region[1]))
 
 
 def _check(picture: object, color: str) -> None:
     if color not in ("rgb", "bgr"):
         raise InputError(f"color is {color!r}; expected 'rgb' or 'bgr'")
-    if not isinstance(picture, str | os.PathLike | bytes | Image.Image | np.ndarray):
+    if isinstance(picture, np.ndarray):
+        check_array(picture)
+    elif not isinstance(picture, str | os.PathLike | bytes | Image.Image | VideoFrame):
         raise ImageError(
             f"got a {type(picture).__name__}; expected a path, encoded bytes, a PIL image "
             "or a NumPy array"
@@ -223,32 +247,6 @@ def encode(pixels: Pixels) -> bytes:
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "JPEG", quality=95, subsampling=0)
     return file.getvalue()
-
-
-def _from_array(array: NDArray[Any], color: Color) -> Image.Image:
-    if kind := _misfit(array):
-        raise ImageError(
-            f"got a {kind} array of shape {array.shape}; expected uint8 from 0 to 255, of shape "
-            "(height, width, 3) or (height, width)"
-        )
-    height, width = array.shape[:2]
-    if array.shape[2:] in ((), (1,)):
-        return Image.frombytes("L", (width, height), array.tobytes())
-    # A camera's fourth channel is padding, often zero, so it is not read as transparency.
-    layout = color.upper() + ("X" if array.shape[2] == 4 else "")
-    return Image.frombytes("RGB", (width, height), np.ascontiguousarray(array), "raw", layout)
-
-
-def _misfit(array: NDArray[Any]) -> str | None:
-    if array.dtype != np.uint8:
-        return "floating-point" if array.dtype.kind == "f" else str(array.dtype)
-    if array.ndim == 4:
-        return "batch"
-    if array.ndim == 3 and array.shape[2] not in _CHANNELS:
-        return "channels-first" if array.shape[0] in _CHANNELS else f"{array.shape[2]}-channel"
-    if array.ndim == 2 and min(array.shape) <= max(_CHANNELS):  # encoded, or a list of pixels
-        return "flat"
-    return None if array.ndim in (2, 3) and array.size else "flat or empty"
 
 
 def _cut(image: Image.Image, region: Region) -> Image.Image:

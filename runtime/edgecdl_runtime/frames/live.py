@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from edgecdl_runtime.errors import ImageError
 from edgecdl_runtime.frames.capture import Capture, CaptureError, captured, is_captured
 from edgecdl_runtime.frames.files import Frame
-from edgecdl_runtime.frames.video import decoded, load_av, open_container, pixels_of
+from edgecdl_runtime.frames.video import decoded, open_container
+from edgecdl_runtime.frames.yuv import VideoFrame, load_av
 from edgecdl_runtime.system.outages import Outage
 from edgecdl_runtime.system.urls import shown
 
@@ -50,10 +50,7 @@ class Receiver:
             return None
         number, received, frame = self._frames.popleft()
         seconds, self._taken = received - self._taken, received
-        try:
-            return Frame(shown(self._source), number, pixels_of(frame), seconds)
-        except ImageError as error:
-            return Frame(shown(self._source), number, error, seconds)
+        return Frame(shown(self._source), number, VideoFrame(frame), seconds)
 
     def is_up(self) -> bool:
         return time.monotonic() - self._received < (_GRACE if self._outage.cause else SILENCE)

@@ -3,19 +3,20 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from PIL import Image
+import numpy as np
 
 from edgecdl_runtime.errors import InputError
-from edgecdl_runtime.frames.images import Color, Picture, upright
+from edgecdl_runtime.frames.images import Color, Picture, Pixels, upright
 
 Box = Sequence[float]  # left, top, right, bottom, in pixels of the upright frame
 Corners = tuple[int, int, int, int]
 
 
-def cut(frame: Picture, boxes: Iterable[Box], color: Color = "rgb") -> list[Image.Image]:
-    """Return a copy of each box's pixels. The frame is decoded once, at its full size."""
-    image = upright(frame, color)
-    return [image.crop(corners(box, image.size)) for box in boxes]
+def cut(frame: Picture, boxes: Iterable[Box], color: Color = "rgb") -> list[tuple[Corners, Pixels]]:
+    """Return each box's corners, and a view of its pixels. The frame is decoded once, in full."""
+    pixels = np.atleast_3d(upright(frame, color))
+    found = [corners(box, (pixels.shape[1], len(pixels))) for box in boxes]
+    return [(box, pixels[box[1] : box[3], box[0] : box[2]]) for box in found]
 
 
 def corners(box: Box, size: tuple[int, int]) -> Corners:

@@ -5,10 +5,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from edgecdl_runtime.errors import ImageError, MissingExtraError
-from edgecdl_runtime.frames.images import Pixels
+from edgecdl_runtime.errors import ImageError
+from edgecdl_runtime.frames.yuv import VideoFrame, av_version, load_av
+from edgecdl_runtime.system.cores import usable_cores
 
 # None of these can name other files, as a playlist does.
 _FILE_FORMATS = (
@@ -16,15 +15,17 @@ _FILE_FORMATS = (
     "h264,hevc,obu,m4v,mpegvideo,mjpeg,jpeg_pipe"
 )
 _UNTIMED = 1 / 25  # the seconds of a frame that does not tell
-_UNSPECIFIED = 2  # FFmpeg's number for a transfer function or primaries that are not known
 
 
-def video_frames(path: Path) -> Iterator[tuple[Pixels, float]]:
+def video_frames(path: Path) -> Iterator[tuple[VideoFrame, float]]:
     """Yield every frame that can be read, and its seconds. Damage then raises `ImageError`."""
     av, count, damaged = load_av(), 0, 0
     try:
         options = {"format_whitelist": _FILE_FORMATS}
         with open_container(f"file:{path}", container_options=options) as video:
+            for stream in video.streams.video[:1]:
+                decoder = stream.codec_context
+                decoder.thread_type, decoder.thread_count = "AUTO", usable_cores()
             promised, reached = _seconds(video, path), 0.0
             for frame in decoded(video):
                 if frame is None:
@@ -32,7 +33,7 @@ def video_frames(path: Path) -> Iterator[tuple[Pixels, float]]:
                     continue
                 count, seconds = count + 1, float(frame.duration * (frame.time_base or 0))
                 reached = max(reached, (frame.time or 0) + seconds)
-                yield pixels_of(frame), seconds or _UNTIMED
+                yield VideoFrame(frame), seconds or _UNTIMED
     except (av.FFmpegError, OSError) as error:
         raise ImageError(f"cannot read the video after {count} frames: {error.strerror}") from None
     if not count or 0 < reached < 0.9 * promised:
@@ -55,46 +56,10 @@ def decoded(container: Any, should_end: Callable[[], bool] = bool) -> Iterator[A
                 yield None
 
 
-def pixels_of(frame: Any) -> Pixels:
-    """Return a frame as a player shows it.
-
-    PyAV before 17 heeds the colour matrix only if another is asked for. PyAV 17 refuses some
-    transfer functions, though it never converts them.
-    """
-    if hasattr(frame, "color_trc"):
-        frame.color_trc = frame.color_primaries = _UNSPECIFIED
-    try:
-        options = {"dst_colorspace": "ITU601", "src_color_range": frame.color_range}
-        pixels: Pixels = frame.to_ndarray(format="rgb24", **options)
-    except (load_av().FFmpegError, ValueError):
-        raise ImageError(f"cannot convert a frame of the format {frame.format.name}") from None
-    # Before PyAV 18, `frame.side_data` is a cycle, which keeps each frame until a collection.
-    if (
-        matrix := load_av().sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
-    ) is None:
-        return pixels
-    a, b, _, c, d, *_ = np.frombuffer(
-        bytes(matrix), np.int32
-    ).tolist()  # x' = ax + cy; y' = bx + dy
-    if abs(b) > abs(a):
-        pixels, a, d = pixels.swapaxes(0, 1), c, b
-    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
-
-
 def open_container(source: str, **options: Any) -> Any:
     """Before PyAV 19, a tag that is not UTF-8 is an error unless it is told otherwise."""
-    av = load_av()
-    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    return av.open(source, **options, **lenient)
-
-
-def load_av() -> Any:
-    try:
-        import av
-        import av.sidedata.sidedata
-    except ModuleNotFoundError:
-        raise MissingExtraError("av", "camera") from None
-    return av
+    lenient = {"metadata_errors": "ignore"} if av_version() < 19 else {}
+    return load_av().open(source, **options, **lenient)
 
 
 def _seconds(container: Any, path: Path) -> float:
