@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from fractions import Fraction
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +76,31 @@ def streaming(url: str, show: Callable[[], Pixels], rate: int, **options: str) -
             stream = output.add_stream("libx264", rate, settings, width=width, height=height)
             while not stopping.wait(max((due := due + 1 / rate) - time.monotonic(), 0)):
                 output.mux(stream.encode(av.VideoFrame.from_ndarray(show(), "rgb24")))
+
+    (thread := threading.Thread(target=publish, daemon=True)).start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()
+
+
+@contextmanager
+def replaying(url: str, video: Path, rate: int) -> Iterator[None]:
+    """Publish a video over and over, as it is encoded. It must have no B-frames."""
+    stopping, tcp = threading.Event(), {"rtsp_transport": "tcp"}
+
+    def publish() -> None:
+        with av.open(video) as source, av.open(url, "w", format="rtsp", options=tcp) as output:
+            stream = output.add_stream_from_template(source.streams.video[0])
+            packets = [bytes(packet) for packet in source.demux() if packet.size]
+            for number, data in enumerate(cycle(packets)):
+                packet = av.Packet(data)
+                packet.stream, packet.time_base = stream, Fraction(1, rate)
+                packet.pts = packet.dts = number
+                output.mux(packet)
+                if stopping.wait(1 / rate):
+                    return
 
     (thread := threading.Thread(target=publish, daemon=True)).start()
     try:

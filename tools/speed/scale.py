@@ -1,6 +1,9 @@
 """How the time and the memory of each command grow with the number of images."""
 
+import os
 import shutil
+import subprocess
+import sys
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +16,6 @@ from edgecdl_runtime.frames.folders import visible
 from tools.benchmark.setting import BACKBONE, IMAGE_SIZE
 from tools.common import Tool, log, markdown_table
 from tools.device.soak import crops
-from tools.speed.inference import whole_process
 
 _SIDE = 160  # of the files
 _SMALL = 450  # images in a round of the usual size
@@ -28,6 +30,15 @@ def write_crops(data: Path, folder: Path, count: int) -> Path:
         for number, pixels in enumerate(islice(crops(source, _SIDE), share)):
             Image.fromarray(pixels).save(folder / source.name / f"{number}.jpg", quality=90)
     return folder
+
+
+def whole_process(command: list[object]) -> tuple[float, float]:
+    """Return its seconds and peak MB. A small parent starts it, as a child inherits that peak."""
+    script = Path(__file__).with_name("peak.py")
+    line = [sys.executable, script, sys.executable, *map(str, command)]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # or the time would include the network's
+    seconds, megabytes = subprocess.check_output(line, env=offline).split()
+    return float(seconds), float(megabytes)
 
 
 @click.command(cls=Tool)
