@@ -90,7 +90,8 @@ def test_regions_that_rest_between_their_turns_count_in_every_frame(device, monk
     cameras = {"lot": {"source": "/dev/video0", "regions": regions}}
     settings = device.settings.change(device.state, cameras=cameras, events=rule)
     seen = list(watch(Device(device.state), settings.cameras, threading.Event()))
-    assert len(seen) < 80 * len(shown) * 0.7
+    assert len(seen) == 80 * len(shown)
+    assert len({id(one.outcome) for one in seen}) < len(seen) / 10
     assert [event.label for event in read_events(device.state)] == ["rows"] * 80
 
 

@@ -26,6 +26,7 @@ from tests.support import (
     CLASSES,
     SIZE,
     configure,
+    frames,
     labelled,
     load,
     new_project,
@@ -114,6 +115,13 @@ def test_only_weights_of_seven_bits_are_trusted_not_to_overflow(exported, monkey
     monkeypatch.setattr("pathlib.Path.read_bytes", lambda _: b"flags: avx2")
     assert may_overflow(graph) == (2 * 255 * largest >= 2**15)
     assert may_overflow(graph) != ((exported.precision, exported.target) == ("int8", "cpu"))
+
+
+def test_a_regions_answer_does_not_depend_on_the_others(exported):
+    classifier, frame = Classifier(exported.path), np.hstack(frames(0, 3))
+    boxes = [(n * len(frame), 0, (n + 1) * len(frame), len(frame)) for n in range(3)]
+    together, (alone,) = (classifier.predict_regions(frame, some) for some in (boxes, boxes[:1]))
+    np.testing.assert_allclose(together[0].embedding, alone.embedding, atol=1e-4)
 
 
 def test_statistics_belong_to_the_exported_precision(exported):

@@ -3,6 +3,8 @@
 import csv
 import io
 import struct
+import subprocess
+import sys
 import zlib
 
 import av
@@ -241,3 +243,17 @@ def test_every_way_in_gives_nearly_the_same_pixels_and_loses_no_thin_line(shape,
 def test_an_array_has_the_key_of_its_lossless_file():
     frame = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
     assert Forms.of(frame, 224, keep=False).key == Forms.of(png(frame), 224, keep=False).key
+
+
+def test_a_thread_may_go_on_with_large_frames_when_the_main_one_has_ended():
+    program = """
+import threading, numpy
+from edgecdl_runtime.frames.images import prepare
+
+def later():
+    threading.main_thread().join()
+    print(prepare(numpy.full((1080, 1920, 3), 7, "uint8"), 224).min())
+
+threading.Thread(target=later).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"7\n"

@@ -60,7 +60,7 @@ def test_adapt_with_the_sliced_wasserstein_terms(project, dusk):
 def test_a_failure_on_rank_0_ends_all_the_ranks(project, dusk, tmp_path):
     (tmp_path / "failing.py").write_text(
         "import os\nfrom edgecdl.cli import main\nfrom edgecdl.methods.training import Trainer\n"
-        "if os.environ['RANK'] == '0':\n    Trainer._embed_share = lambda *_: 1 / 0\nmain()\n"
+        "if os.environ['RANK'] == '0':\n    Trainer._embed_share = lambda *_, **__: 1 / 0\nmain()\n"
     )
     result = torchrun(
         tmp_path / "failing.py", "learn", dusk, "--domain", "dusk", "--project", project.folder

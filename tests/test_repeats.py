@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from edgecdl_runtime.device.probation import FRAMES
 from edgecdl_runtime.device.repeats import TURN, differ_by_noise
 from edgecdl_runtime.device.settings import Camera
 from edgecdl_runtime.device.watching import _skips
@@ -41,6 +42,18 @@ def test_a_faint_stain_a_change_of_light_and_a_creeping_one_are_changes(device, 
     for step in range(13):
         device.predict(flat + step, skip_unchanged=True)
     assert sum(runs) == 3
+
+
+def test_another_texture_is_a_change_though_each_cell_keeps_its_colour():
+    stripes = np.tile(np.uint8([28, 228])[:, None, None], (SIZE // 2, SIZE, 3))
+    assert not differ_by_noise(stripes, np.full_like(stripes, 128))
+
+
+def test_a_repeated_answer_does_not_count_towards_a_releases_probation(device):
+    (frame,) = frames(0, 1)
+    for _ in range(FRAMES + 1):
+        device.predict(frame, skip_unchanged=True)
+    assert device._running._watch is not None
 
 
 def test_changed_regions_never_wait_and_the_others_take_turns(device, runs):

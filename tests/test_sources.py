@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from edgecdl.store.inputs import read_unlabelled
+from edgecdl_runtime import ImageError
 from edgecdl_runtime.frames.video import video_frames
 from edgecdl_runtime.frames.yuv import VideoFrame
 from tests.support import (
@@ -127,3 +128,10 @@ def test_a_video_whose_title_is_not_utf_8_is_read(tmp_path):
 def test_a_folders_images_are_watched_in_the_order_of_their_numbers(device, day):
     lines = run("device", "run", day / "rows", "--state", device.state).stdout.splitlines()
     assert [line.split("\t")[0] for line in lines] == [f"{day}/rows/{n}.png" for n in range(30)]
+
+
+def test_a_codec_that_ffmpeg_lacks_is_named_as_the_cause(tmp_path):
+    path = write_video(tmp_path / "odd.avi", frames(0, 3), "mjpeg", "yuvj420p")
+    path.write_bytes(path.read_bytes().replace(b"MJPG", b"QQQQ"))
+    with pytest.raises(ImageError, match="no decoder"):
+        list(video_frames(path))

@@ -123,8 +123,8 @@ def test_any_run_of_batches_gives_the_cpus_outputs(bundle, module, driver, can_b
         np.testing.assert_allclose(np.hstack(found), np.hstack(cpu.run(batch)), atol=1e-4)
     with pytest.raises(BackendError, match="another image size"):
         backend.run(batches[0][:, :1])
+    gc.collect()  # of that error
     del backend
-    gc.collect()
     assert counter(driver, "held") == held
 
 
@@ -175,6 +175,17 @@ def test_a_rebuild_mends_an_engine_that_fails_its_probes(bundle, module, builds,
     module.load = lambda data: wrong(load(data)) if len(builds) == 1 else load(data)
     assert Classifier(bundle, "tensorrt", cache=tmp_path).backend.name == "tensorrt"
     assert len(builds) == 2
+
+
+def test_engines_that_pass_only_when_they_are_new_are_not_built_for_ever(
+    bundle, module, builds, tmp_path
+):
+    load = module.load
+    for _ in range(6):
+        before = len(builds)
+        module.load = lambda data, before=before: load(data) if len(builds) > before else None
+        reason = Classifier(bundle, cache=tmp_path).backend_reason
+    assert (len(builds), "3 times" in reason) == (1 + 3, True)
 
 
 def test_the_error_is_tensorrts_own(driver, monkeypatch):

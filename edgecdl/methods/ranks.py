@@ -1,7 +1,7 @@
 """Run a method on all the processes that torchrun started, or on this one alone.
 
 Rank 0 reads, decides and writes. The others only wait for its jobs, so they need none of its
-files. All draw the same batches; each reads, augments and embeds its share, and the features are
+files. All draw the same batches; each augments and embeds its share, and the features are
 gathered. So every loss, the sliced Wasserstein term too, is that of the whole batch, and DDP
 averages its gradient.
 """

@@ -18,7 +18,7 @@ from typing import TypeVar
 from filelock import FileLock
 
 from edgecdl_runtime.backends.choice import Backend, probed
-from edgecdl_runtime.errors import BackendError, MissingExtraError, first_line
+from edgecdl_runtime.errors import BackendError, MissingExtraError
 from edgecdl_runtime.formats.card import Card
 from edgecdl_runtime.system.files import remove_partial_files, sha256, write_atomically
 
@@ -51,20 +51,31 @@ class Engines:
         def proved(engine: bytes) -> Backend:
             return probed(start(engine), card)
 
+        causes, problem = self.failures(graph, card), None
         if engine := self.find(graph, card):
-            with suppress(BackendError):
-                return proved(engine)
-        if not insist and len(causes := self.failures(graph, card)) >= _TRIES:
+            try:
+                backend = proved(engine)
+            except BackendError as error:
+                problem = f"the engine that was kept fails: {error}"
+                _log.warning("%s", problem)
+            else:
+                with suppress(OSError):  # the cache may be read-only
+                    self._record(graph, card).unlink(missing_ok=True)
+                return backend
+        if not insist and len(causes) >= _TRIES:
             raise BackendError(f"{causes[-1]}, {_TRIES} times; --backend tensorrt tries again")
-        return self.build(graph, card, proved)[1]
+        _, backend = self.build(graph, card, proved)
+        if problem:  # or engines that pass only when they are new would be built for ever
+            self._note(graph, card, problem)
+        return backend
 
     def find(self, graph: bytes, card: Card) -> bytes | None:
         found = sorted(self.folder.glob(f"*-{self._key(graph, card)}.engine"))
         return found[-1].read_bytes() if found else None
 
     def failures(self, graph: bytes, card: Card) -> list[str]:
-        """Return the cause of each build of this engine that has failed."""
-        path = self.folder / f"{self._key(graph, card)}.failed"
+        """Return what went wrong at each build of this engine, since a kept one last started."""
+        path = self._record(graph, card)
         return path.read_text(encoding="utf-8").splitlines() if path.exists() else []
 
     def build(self, graph: bytes, card: Card, prove: Callable[[bytes], _T]) -> tuple[bytes, _T]:
@@ -84,8 +95,7 @@ class Engines:
                 proof = prove(engine)
             except BackendError as error:
                 timing.unlink(missing_ok=True)  # it would lead to the same kernels
-                causes = "\n".join([*self.failures(graph, card)[-_TRIES:], first_line(error)])
-                write_atomically(self.folder / f"{key}.failed", causes.encode())
+                self._note(graph, card, str(error))
                 raise
             write_atomically(timing, timings)
             self._keep(engine, key)
@@ -95,9 +105,17 @@ class Engines:
         older = sorted(self.folder.glob("[0-9]*-*.engine"))
         serial = int(older[-1].name.split("-")[0]) + 1 if older else 1
         write_atomically(self.folder / f"{serial:06}-{key}.engine", engine)
-        for path in (*older[: 1 - _KEPT], *self.folder.glob("*.failed")):
+        others = (path for path in self.folder.glob("*.failed") if path.stem != key)
+        for path in (*older[: 1 - _KEPT], *others):
             path.unlink()
         remove_partial_files(self.folder)
+
+    def _note(self, graph: bytes, card: Card, cause: str) -> None:
+        causes = [*self.failures(graph, card)[-_TRIES:], " ".join(cause.split())]
+        write_atomically(self._record(graph, card), "\n".join(causes).encode())
+
+    def _record(self, graph: bytes, card: Card) -> Path:
+        return self.folder / f"{self._key(graph, card)}.failed"
 
     @property
     def _machine_key(self) -> str:

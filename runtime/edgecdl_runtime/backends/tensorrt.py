@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -62,7 +62,7 @@ def _checked(failure: str, call: Callable[..., _T], *arguments: object) -> _T:
 
 
 class TensorRT:
-    """Single images in a row are replayed as a CUDA graph, since launching costs more than they."""
+    """Single images in a row are replayed as a CUDA graph, which saves most launches."""
 
     name = "tensorrt"
 
@@ -80,6 +80,9 @@ class TensorRT:
             )
             self._stream = Stream()
             self._images, self._logits, self._embeddings = map(self._share, _TENSORS)
+        self._enqueue = partial(
+            _checked, "failed", self._context.execute_async_v3, self._stream.handle.value
+        )
 
     def run(self, images: Pixels) -> tuple[Floats, Floats]:
         if images.shape[1:] != self._images.shape[1:]:
@@ -109,9 +112,6 @@ class TensorRT:
             self._stream.wait()
             self._count = count
             return self._logits[:count].copy(), self._embeddings[:count].copy()
-
-    def _enqueue(self) -> None:
-        _checked("failed", self._context.execute_async_v3, self._stream.handle.value)
 
     def _recorded(self) -> Callable[[], None]:
         try:

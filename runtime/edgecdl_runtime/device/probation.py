@@ -110,14 +110,15 @@ class Watch:
                 self._file = self._mark.open("wb")
                 fcntl.flock(self._file, fcntl.LOCK_EX)
 
-    def succeed(self) -> bool:
+    def succeed(self, *, counts: bool) -> bool:
         """Return whether the release has now proved itself."""
         with self._lock, suppress(OSError):
             if file := self._file:
                 self._file = None
                 with file:
                     self._mark.unlink()
-            _append(self._tally, _GOOD)
+            if counts:
+                _append(self._tally, _GOOD)
             return _count(self._tally, _GOOD) not in range(FRAMES)
         return True
 

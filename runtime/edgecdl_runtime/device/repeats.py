@@ -19,14 +19,15 @@ from edgecdl_runtime.frames.images import Pixels
 TURN = 32  # a place is classified at least once in so many frames
 _CODEC = 12  # levels by which a key frame moves single pixels
 _PEAK = 8  # times the mean difference. That is 6.4 σ, which normal noise does not reach
+_NOISIEST = 8  # levels of mean difference; more is another texture
 _CELL, _FLICKER = 8, 5  # pixels along a side; levels by which such a cell's mean may move
 _MEMORY = 64 * 2**20  # bytes of pictures, over all places
 
 
 def differ_by_noise(first: Pixels, second: Pixels) -> bool:
-    """Whether no pixel stands out from the rest, and no cell has changed its colour."""
+    """Whether the difference is slight, no pixel stands out, and no cell has another colour."""
     gaps = np.maximum(first, second) - np.minimum(first, second)
-    if (peak := gaps.max()) > _CODEC and peak > _PEAK * gaps.mean():
+    if (peak := gaps.max()) > _CODEC and not peak / _PEAK <= gaps.mean() <= _NOISIEST:
         return False
     if peak <= _FLICKER:
         return True
@@ -51,7 +52,7 @@ class Repeats:
     """For one model. Threads may share it."""
 
     def __init__(self, classifier: Classifier) -> None:
-        self.classifier = classifier
+        self.classifier, self.runs = classifier, 0  # calls in which the model has run
         self._places: OrderedDict[Hashable, _Place] = OrderedDict()
         self._most = _MEMORY // (3 * classifier.card.image_size**2)
         self._starts, self._lock = count(), threading.Lock()
@@ -67,6 +68,7 @@ class Repeats:
                 images[n], found, known[n].clock if n in known else next(self._starts)
             )
         with self._lock:
+            self.runs += bool(due)
             for n, name in enumerate(names):
                 self._places[name] = replace(known[n], clock=known[n].clock + 1)
                 self._places.move_to_end(name)

@@ -54,7 +54,7 @@ class Running:
         if watch:
             watch.begin_frame()
         try:
-            predictions = self._predict(loaded.classifier, pixels, places)
+            predictions, has_run = self._predict(loaded.classifier, pixels, places)
         except EdgecdlError as error:
             self._failed.append(True)
             self._failure = str(error), time.monotonic()
@@ -64,8 +64,9 @@ class Running:
             if self.loaded is loaded:
                 raise
             return self.classify(pictures, region, places)
-        self._failed.append(False)
-        if watch and watch.succeed() and self._watch is watch:
+        if has_run:
+            self._failed.append(False)
+        if watch and watch.succeed(counts=has_run) and self._watch is watch:
             self._watch = None
         return loaded.classifier, pixels, predictions
 
@@ -93,13 +94,15 @@ class Running:
 
     def _predict(
         self, classifier: Classifier, pixels: list[Pixels], places: Sequence[Hashable] | None
-    ) -> list[Prediction]:
+    ) -> tuple[list[Prediction], bool]:
+        """Also return whether the model ran: a repeated answer proves nothing of it."""
         if places is None:
-            return classifier.classify(pixels)
+            return classifier.classify(pixels), True
         repeats = self._repeats
         if repeats is None or repeats.classifier is not classifier:
             repeats = self._repeats = Repeats(classifier)
-        return repeats.classify(pixels, places)
+        before = repeats.runs
+        return repeats.classify(pixels, places), repeats.runs > before
 
     def _run(self, loaded: Loaded) -> Loaded:
         self._failed.clear()

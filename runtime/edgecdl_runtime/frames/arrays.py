@@ -1,6 +1,7 @@
 """Take a camera's array into Pillow. A large one is averaged down first, where it lies."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -41,12 +42,13 @@ def from_array(array: Pixels, color: Color, side: int) -> Image.Image:
 
 
 def _reduced(array: Pixels, factor: int) -> Pixels:
-    if array.size < _WORTH_A_THREAD:
-        return _block_means(array, factor)
-    top, bottom = np.split(array, [len(array) // factor // 2 * factor])
-    with ThreadPoolExecutor(1) as pool:
-        lower = pool.submit(_block_means, bottom, factor)
-        return np.concatenate([_block_means(top, factor), lower.result()])
+    if array.size >= _WORTH_A_THREAD:
+        top, bottom = np.split(array, [len(array) // factor // 2 * factor])
+        # A pool refuses work once the main thread has ended, though other threads go on.
+        with suppress(RuntimeError), ThreadPoolExecutor(1) as pool:
+            lower = pool.submit(_block_means, bottom, factor)
+            return np.concatenate([_block_means(top, factor), lower.result()])
+    return _block_means(array, factor)
 
 
 def _block_means(array: Pixels, factor: int) -> Pixels:

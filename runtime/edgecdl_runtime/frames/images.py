@@ -62,7 +62,7 @@ def prepare(picture: Picture, size: int, color: Color = "rgb", region: Region = 
 
     `color` is the channel order of an array; files and PIL images know their own.
     """
-    if isinstance(picture, VideoFrame) and region == WHOLE:
+    if isinstance(picture, VideoFrame) and region == WHOLE and picture.shrinks_to(size):
         return picture.squared(size)
     with _decoded(picture, size, color, region) as image:
         return _resize(image, (size, size), reducing_gap=2)

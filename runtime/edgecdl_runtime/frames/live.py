@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from edgecdl_runtime.errors import ImageError
 from edgecdl_runtime.frames.capture import Capture, CaptureError, captured, is_captured
 from edgecdl_runtime.frames.files import Frame
 from edgecdl_runtime.frames.video import decoded, open_container
@@ -75,7 +76,7 @@ class Receiver:
             try:
                 self._receive()
                 cause = "it sends no frames" if self._should_end() else "the stream ended"
-            except CaptureError as error:
+            except (CaptureError, ImageError) as error:
                 cause = str(error)
             except Exception as error:  # noqa: BLE001 - and its full text would quote the URL
                 cause = getattr(error, "strerror", None) or type(error).__name__

@@ -7,7 +7,6 @@ from typing import Any
 
 from edgecdl_runtime.errors import ImageError
 from edgecdl_runtime.frames.yuv import VideoFrame, av_version, load_av
-from edgecdl_runtime.system.cores import usable_cores
 
 # None of these can name other files, as a playlist does.
 _FILE_FORMATS = (
@@ -23,9 +22,6 @@ def video_frames(path: Path) -> Iterator[tuple[VideoFrame, float]]:
     try:
         options = {"format_whitelist": _FILE_FORMATS}
         with open_container(f"file:{path}", container_options=options) as video:
-            for stream in video.streams.video[:1]:
-                decoder = stream.codec_context
-                decoder.thread_type, decoder.thread_count = "AUTO", usable_cores()
             promised, reached = _seconds(video, path), 0.0
             for frame in decoded(video):
                 if frame is None:
@@ -46,8 +42,11 @@ def decoded(container: Any, should_end: Callable[[], bool] = bool) -> Iterator[A
     """Yield the frames, and None for each packet that is damaged.
 
     `should_end` is asked at each packet, since sound may go on when the picture has stopped.
+    The decoder gets no frame threads: at a damaged packet, they lose the frames in hand.
     """
     wanted = [stream.index for stream in container.streams.video[:1]]
+    if wanted and container.streams.video[0].codec_context is None:  # older PyAV would crash
+        raise ImageError("FFmpeg has no decoder for the video's codec; convert it to H.264")
     for packet in takewhile(lambda _: not should_end(), container.demux()) if wanted else ():
         if packet.stream.index in wanted:
             try:

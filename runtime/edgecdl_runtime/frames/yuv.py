@@ -37,6 +37,11 @@ class VideoFrame:
     def whole(self) -> Pixels:
         return self._converted(format="rgb24")
 
+    def shrinks_to(self, size: int) -> bool:
+        """Whether `squared` gives what resizing the whole would, in every version of PyAV."""
+        is_plain = self._frame.format.name.startswith(("yuv", "nv"))
+        return is_plain and not self._frame.interlaced_frame and min(self.width, self.height) > size
+
     def squared(self, size: int) -> Pixels:
         """Resize it as `prepare` does. Only planar RGB keeps a colour for every pixel."""
         options = {"width": size, "height": size, "interpolation": "BILINEAR"}
