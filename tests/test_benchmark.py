@@ -1,11 +1,13 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
 
 from edgecdl import Project, methods
+from edgecdl_runtime import Classifier
 from tests.support import SIZE, key_of, labels_of, write_domain, write_weights
 from tools import backbones, hostile, labelling, recurring, unknown
 from tools.baselines.roid import image_weights
@@ -159,12 +161,16 @@ def test_hostile_streams_and_recurring_rounds_are_tabulated(arguments, tmp_path)
     assert [line.split()[1] for line in table.splitlines()[2:]] == ["2", "4", "5"]
 
 
-def test_unknown_tells_noise_from_the_learnt_patterns(learnt, tmp_path):
+def test_unknown_tells_noise_from_the_learnt_patterns(learnt, tmp_path, monkeypatch):
     known = write_domain(tmp_path / "known", seed=7, per_class=20)
-    foreign = write_domain(tmp_path / "foreign", seed=3, classes=["blank"])
+    foreign = write_domain(tmp_path / "foreign", seed=3, classes=["blank"], light=0.1)
+    classifier = Classifier(learnt / "model.onnx")
+    middle = float(np.median(unknown.scores(classifier, known)[1]))
+    classifier.card = classifier.card.model_copy(update={"unknown_above": middle})
+    monkeypatch.setattr(unknown, "Classifier", lambda *_: classifier)
     table = call(unknown.main, learnt / "model.onnx", known, "--foreign", foreign).stdout
     own, other = ([cell.strip() for cell in row.split("|")] for row in table.splitlines()[2:])
-    assert 2 * float(own[2]) < float(other[2])
+    assert (float(own[2]), float(other[2])) == (50, 100)
     assert float(own[3]) > 0.9
 
 

@@ -139,6 +139,7 @@ def test_corrected_answers_are_kept_though_the_gate_refuses_them(project, handed
 
 
 def test_labels_of_the_changed_images_give_a_rounds_gain(project, dusk, tmp_path):
+    project = configure(project, adapt={"rate": 1e-2}, gate={"enabled": False})  # to change many
     where, folder = ("--project", project.folder), tmp_path / "check"
     asking = ("label", "export", "--domain", "dusk", "-n", 0, "--changed", 90, "-o", folder, *where)
     assert "needs a round on dusk" in run(*asking, dusk).stderr

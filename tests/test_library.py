@@ -143,7 +143,7 @@ def test_each_round_draws_another_share_of_a_large_library(project, tmp_path):
     draws = [sets.replay(few, str(seed)).data for seed in range(20)]
     assert {tuple(draw.labels.bincount().tolist()) for draw in draws} == {(30, 30, 30)}
     drawn = {key for draw in draws for key in draw.images.keys.tolist()}
-    assert len(drawn) == roles(project)["replay"] > 200
+    assert len(drawn) == roles(project)["replay"] > 2 * few.replay_images
 
 
 def test_over_the_cap_peoples_labels_go_last_and_never_silently(project, dusk, tmp_path):

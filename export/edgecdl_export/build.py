@@ -14,6 +14,7 @@ from edgecdl_export.graph import serialise, to_onnx
 from edgecdl_export.operators import check_for_tensorrt
 from edgecdl_export.parity import Check, Outputs, Parity, compare, fault
 from edgecdl_export.streamline import streamline
+from edgecdl_runtime.backends.choice import in_batches
 from edgecdl_runtime.backends.onnxruntime import OnnxRuntime, check_half_on_cpu
 from edgecdl_runtime.errors import InputError, NumericalError
 from edgecdl_runtime.formats.card import Card, Precision, Probes, Target, enlarge
@@ -127,7 +128,7 @@ def _torch(model: nn.Module) -> _Run:
 
 def _outputs(run: _Run, images: Pixels) -> Outputs:
     """Run one image at a time, as a device does."""
-    return Outputs(*map(np.concatenate, zip(*(run(image[None]) for image in images), strict=True)))
+    return Outputs(*in_batches(run, images, 1))
 
 
 def _moved(source: Source, model: str, pairs: list[tuple[Outputs, Outputs]]) -> tuple[Gmm, float]:

@@ -78,10 +78,8 @@ class Classifier:
     def classify(self, images: Sequence[Pixels]) -> list[Prediction]:
         """Take images that are prepared. Any error is the model's, and not an image's."""
         found: list[Prediction] = []
-        # A CPU's INT8 may scale a batch as a whole, so that its images would affect each other.
-        size = 1 if (self.card.precision, self.card.target) == ("int8", "cpu") else _BATCH
-        for start in range(0, len(images), size):
-            logits, embeddings = self.backend.run(np.stack(images[start : start + size]))
+        for start in range(0, len(images), _BATCH):
+            logits, embeddings = self.backend.run(np.stack(images[start : start + _BATCH]))
             found += map(self.interpret, logits[:, None], embeddings[:, None])
         return found
 

@@ -23,6 +23,24 @@ class Backend(Protocol):
         """Return the logits (N, C) and embeddings (N, D) of prepared images (N, S, S, 3)."""
 
 
+def in_batches(
+    run: Callable[[Pixels], tuple[Floats, Floats]], images: Pixels, size: int
+) -> tuple[Floats, Floats]:
+    outputs = [run(images[start : start + size]) for start in range(0, len(images), size)]
+    logits, embeddings = map(np.concatenate, zip(*outputs, strict=True))
+    return logits, embeddings
+
+
+class Singly:
+    """For a graph that scales a batch as a whole, so that its images would affect each other."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.name, self._backend = backend.name, backend
+
+    def run(self, images: Pixels) -> tuple[Floats, Floats]:
+        return in_batches(self._backend.run, images, 1)
+
+
 @dataclass(frozen=True)
 class Choice:
     backend: Backend
@@ -49,8 +67,7 @@ def choose(openers: Mapping[str, Callable[[], Backend]], card: Card) -> Choice:
 
 def probed(backend: Backend, card: Card) -> Backend:
     probes = card.probes
-    outputs = [backend.run(image[None]) for image in probes.images(card.image_size)]
-    logits, embeddings = (np.concatenate(parts) for parts in zip(*outputs, strict=True))
+    logits, embeddings = in_batches(backend.run, probes.images(card.image_size), 1)
     if (logits.shape, embeddings.shape) != (probes.logits.shape, probes.embeddings.shape):
         raise BackendError("it fails its probes (the outputs are another model's)")
     distance = np.linalg.norm(embeddings - probes.embeddings, axis=1).max()

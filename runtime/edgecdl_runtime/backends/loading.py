@@ -4,10 +4,11 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
 
-from edgecdl_runtime.backends.choice import Backend, Choice, choose
+from edgecdl_runtime.backends.choice import Backend, Choice, Singly, choose
 from edgecdl_runtime.backends.engines import Engines
 from edgecdl_runtime.backends.onnxruntime import OnnxRuntime, check_half_on_cpu, may_overflow
 from edgecdl_runtime.backends.openvino import OpenVino
@@ -100,7 +101,13 @@ def _openers(graph: bytes, card: Card, options: Options, cpu: Backend | None = N
             openers["tensorrt"] = _refusing("its INT8 must be exported with --target tensorrt")
         if may_overflow(graph):
             openers["openvino"] = _refusing("this INT8 would overflow; export it with --target cpu")
+        if b"DynamicQuantizeLinear" in graph:
+            return {name: partial(_singly, opener) for name, opener in openers.items()}
     return openers
+
+
+def _singly(opener: Callable[[], Backend]) -> Backend:
+    return Singly(opener())
 
 
 def _refusing(reason: str) -> Callable[[], Backend]:

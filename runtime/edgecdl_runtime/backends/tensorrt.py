@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from edgecdl_runtime.backends.choice import in_batches
 from edgecdl_runtime.backends.cuda import Stream, describe_gpu, on_gpu
 from edgecdl_runtime.backends.engines import MAX_BATCH
 from edgecdl_runtime.errors import BackendError, first_line
@@ -87,9 +88,7 @@ class TensorRT:
     def run(self, images: Pixels) -> tuple[Floats, Floats]:
         if images.shape[1:] != self._images.shape[1:]:
             raise BackendError("the engine is another model's, with another image size")
-        batches = np.split(images, range(MAX_BATCH, len(images), MAX_BATCH))
-        logits, embeddings = zip(*map(self._run_batch, batches), strict=True)
-        return np.concatenate(logits), np.concatenate(embeddings)
+        return in_batches(self._run_batch, images, MAX_BATCH)
 
     def _share(self, name: str) -> Any:
         if name not in map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)):
