@@ -102,6 +102,8 @@ def _openers(graph: bytes, card: Card, options: Options, cpu: Backend | None = N
         if may_overflow(graph):
             openers["openvino"] = _refusing("this INT8 would overflow; export it with --target cpu")
         if b"DynamicQuantizeLinear" in graph:
+            if options.backend == "auto":  # trying it would take seconds
+                openers["openvino"] = _refusing("it is slow on a transformer's INT8")
             return {name: partial(_singly, opener) for name, opener in openers.items()}
     return openers
 
