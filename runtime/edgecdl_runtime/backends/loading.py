@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -47,6 +48,8 @@ def load(model: Path | Bundle, options: Options) -> tuple[Card, Choice]:
     card, openers = _read(model, options) if isinstance(model, Path) else _of_bundle(model, options)
     if options.backend != "auto":
         openers = {options.backend: openers[options.backend]}
+    elif not find_spec("openvino"):  # nobody misses it, so it is no reason to give
+        del openers["openvino"]
     choice = choose(openers, card)
     _log.info("backend %s: %s", choice.backend.name, choice.reason)
     return card, choice
