@@ -8,6 +8,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from edgecdl.model.checkpoints import find_backbone, read_tensors
 from edgecdl.model.spec import Backbone
 from edgecdl_runtime.errors import InputError, first_line
 
@@ -77,25 +78,14 @@ def _check_name(name: str) -> None:
 
 def _read_weights(name: str, file: Path) -> Weights:
     """Read a checkpoint and check its keys: timm would leave unmatched layers random."""
-    if not file.is_file():
-        raise InputError(f"the weights file {file} does not exist; check the path")
-    try:
-        weights = timm.models.load_state_dict(str(file), weights_only=True)
-    except Exception:  # noqa: BLE001 - unpickling foreign bytes can raise anything
+    tensors, whole = read_tensors(file), timm.create_model(name)
+    keys = timm.create_model(name, num_classes=0).state_dict().keys()
+    classifier = getattr(whole, "pretrained_cfg", {}).get("classifier") or ()
+    head = [classifier] if isinstance(classifier, str) else classifier
+    weights, misfits = find_backbone(tensors, keys, (*head, *whole.state_dict().keys() - keys))
+    if misfits:
         raise InputError(
-            f"{file} is not a plain weights file; save the model's state_dict() as .safetensors "
-            "or .pth"
-        ) from None
-    network: Any = timm.create_model(name, num_classes=0)
-    classifier = network.pretrained_cfg.get("classifier") or ()
-    mismatched = sorted(
-        key
-        for key in weights.keys() ^ network.state_dict().keys()
-        if not key.startswith(classifier) and not key.endswith("num_batches_tracked")
-    )
-    if mismatched:
-        raise InputError(
-            f"{file} does not fit {name}: {len(mismatched)} tensors are missing or unexpected, "
-            f"such as {mismatched[0]}; name its architecture with --backbone"
+            f"{file} does not fit {name}: {len(misfits)} tensors are missing or unexpected, "
+            f"such as {misfits[0]}; name its architecture with --backbone"
         )
     return weights
