@@ -77,12 +77,8 @@ def streaming(url: str, show: Callable[[], Pixels], rate: int, **options: str) -
             while not stopping.wait(max((due := due + 1 / rate) - time.monotonic(), 0)):
                 output.mux(stream.encode(av.VideoFrame.from_ndarray(show(), "rgb24")))
 
-    (thread := threading.Thread(target=publish, daemon=True)).start()
-    try:
+    with _in_a_thread(publish, stopping):
         yield
-    finally:
-        stopping.set()
-        thread.join()
 
 
 @contextmanager
@@ -102,12 +98,8 @@ def replaying(url: str, video: Path, rate: int) -> Iterator[None]:
                 if stopping.wait(1 / rate):
                     return
 
-    (thread := threading.Thread(target=publish, daemon=True)).start()
-    try:
+    with _in_a_thread(publish, stopping):
         yield
-    finally:
-        stopping.set()
-        thread.join()
 
 
 @contextmanager
@@ -134,6 +126,16 @@ def subscribed(port: int, name: str) -> Iterator[list[Message]]:
     finally:
         client.disconnect()
         client.loop_stop()
+
+
+@contextmanager
+def _in_a_thread(work: Callable[[], None], stopping: threading.Event) -> Iterator[None]:
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()
 
 
 @contextmanager

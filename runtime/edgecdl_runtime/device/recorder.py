@@ -11,10 +11,11 @@ from collections import Counter, defaultdict, deque
 from itertools import groupby
 
 from edgecdl_runtime.device.allowance import seconds_to_earn
-from edgecdl_runtime.device.buffer import ROUTINE, Buffer, Contents, commit_bytes
+from edgecdl_runtime.device.buffer import ROUTINE, Buffer, commit_bytes
 from edgecdl_runtime.device.frame_filter import Classified, FrameFilter
 from edgecdl_runtime.device.selection import Selection
 from edgecdl_runtime.device.settings import MIB
+from edgecdl_runtime.device.tables import Contents
 from edgecdl_runtime.errors import EdgecdlError, first_line
 from edgecdl_runtime.statistics.drift import drift
 from edgecdl_runtime.statistics.summary import Statistics, joined

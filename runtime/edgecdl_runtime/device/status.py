@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgecdl_runtime.classifier import Classifier
-from edgecdl_runtime.device.buffer import LEFT_FREE, MAX_WAITING_PACKS, Buffer, Contents, Totals
+from edgecdl_runtime.device.buffer import LEFT_FREE, MAX_WAITING_PACKS, Buffer
 from edgecdl_runtime.device.settings import MIB
+from edgecdl_runtime.device.tables import Contents, Totals
 from edgecdl_runtime.device.updates import Loaded
 from edgecdl_runtime.errors import EdgecdlError, first_line
 from edgecdl_runtime.formats.pack import Change
