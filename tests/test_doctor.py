@@ -1,11 +1,13 @@
 import json
 import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from edgecdl_runtime import Device
-from edgecdl_runtime.device.doctor import judge_versions
+from edgecdl_runtime.device.doctor import examine, judge_versions
 from edgecdl_runtime.errors import InputError
 from tests.support import program, run, run_json
 
@@ -71,3 +73,10 @@ def test_two_states_on_one_machine_have_units_of_other_names(learnt, tmp_path, m
             Path(unit).name for unit in run_json("device", "units", "--state", state)["units"]
         ]
     assert (len(set(names)), names[1]) == (6, "edgecdl-sync.timer")
+
+
+def test_a_package_that_the_venv_hides_is_not_the_one_reported(tmp_path, monkeypatch):
+    (tmp_path / "numpy-1.21.5.dist-info").mkdir()
+    (tmp_path / "numpy-1.21.5.dist-info/METADATA").write_text("Name: numpy\nVersion: 1.21.5\n")
+    monkeypatch.setattr("sys.path", [*sys.path, str(tmp_path)])
+    assert f"numpy {np.__version__}" in examine(tmp_path, "cpu")[0].detail

@@ -72,7 +72,8 @@ def _find(name: str, check: Callable[[], str]) -> Finding:
 
 
 def _installed() -> dict[str, str]:
-    return {str(found.name).lower(): found.version for found in distributions()}
+    """The first on the path is the one in use: a Jetson's venv also sees the system's."""
+    return {str(found.name).lower(): found.version for found in reversed(list(distributions()))}
 
 
 def _state(device: Device) -> str:
