@@ -138,12 +138,12 @@ def test_a_refused_round_changes_nothing_that_is_in_use(project, day, tmp_path, 
 
 
 def test_each_round_draws_another_share_of_a_large_library(project, tmp_path):
-    project.learn(write_domain(tmp_path / "more", seed=5, per_class=60), "day", epochs=1)
+    project.learn(write_domain(tmp_path / "more", seed=5, per_class=70), "day", epochs=1)
     sets, few = sets_of(project), Memory(replay_images=90)
     draws = [sets.replay(few, str(seed)).data for seed in range(20)]
     assert {tuple(draw.labels.bincount().tolist()) for draw in draws} == {(30, 30, 30)}
     drawn = {key for draw in draws for key in draw.images.keys.tolist()}
-    assert len(drawn) == roles(project)["replay"] > 2 * few.replay_images
+    assert len(drawn) == roles(project)["replay"] > 200
 
 
 def test_over_the_cap_peoples_labels_go_last_and_never_silently(project, dusk, tmp_path):
