@@ -51,7 +51,7 @@ class Engines:
         def proved(engine: bytes) -> Backend:
             return probed(start(engine), card)
 
-        causes, problem = self.failures(graph, card), None
+        problem = None
         if engine := self.find(graph, card):
             try:
                 backend = proved(engine)
@@ -62,7 +62,7 @@ class Engines:
                 with suppress(OSError):  # the cache may be read-only
                     self._record(graph, card).unlink(missing_ok=True)
                 return backend
-        if not insist and len(causes) >= _TRIES:
+        if not insist and len(causes := self.failures(graph, card)) >= _TRIES:
             raise BackendError(f"{causes[-1]}, {_TRIES} times; --backend tensorrt tries again")
         _, backend = self.build(graph, card, proved)
         if problem:  # or engines that pass only when they are new would be built for ever

@@ -52,13 +52,15 @@ class Repeats:
     """For one model. Threads may share it."""
 
     def __init__(self, classifier: Classifier) -> None:
-        self.classifier, self.runs = classifier, 0  # calls in which the model has run
+        self.classifier = classifier
         self._places: OrderedDict[Hashable, _Place] = OrderedDict()
         self._most = _MEMORY // (3 * classifier.card.image_size**2)
         self._starts, self._lock = count(), threading.Lock()
 
-    def classify(self, images: Sequence[Pixels], names: Sequence[Hashable]) -> list[Prediction]:
-        """Take prepared images, and the name of each one's place."""
+    def classify(
+        self, images: Sequence[Pixels], names: Sequence[Hashable]
+    ) -> tuple[list[Prediction], bool]:
+        """Take prepared images and their places' names. Also return whether the model ran."""
         known = {n: place for n, name in enumerate(names) if (place := self._places.get(name))}
         due = [
             n for n, image in enumerate(images) if not (n in known and known[n].answers_for(image))
@@ -68,10 +70,9 @@ class Repeats:
                 images[n], found, known[n].clock if n in known else next(self._starts)
             )
         with self._lock:
-            self.runs += bool(due)
             for n, name in enumerate(names):
                 self._places[name] = replace(known[n], clock=known[n].clock + 1)
                 self._places.move_to_end(name)
             while len(self._places) > self._most:
                 self._places.popitem(last=False)
-        return [known[n].prediction for n in range(len(images))]
+        return [known[n].prediction for n in range(len(images))], bool(due)

@@ -101,8 +101,7 @@ class Running:
         repeats = self._repeats
         if repeats is None or repeats.classifier is not classifier:
             repeats = self._repeats = Repeats(classifier)
-        before = repeats.runs
-        return repeats.classify(pixels, places), repeats.runs > before
+        return repeats.classify(pixels, places)
 
     def _run(self, loaded: Loaded) -> Loaded:
         self._failed.clear()
